@@ -1,0 +1,76 @@
+// Barriers: mbarriers in shared memory, named barriers among some warps, and the cluster's barrier.
+#pragma once
+
+#include <cstdint>
+
+#include "warpgemm/arch/control.cuh"
+
+namespace warpgemm::arch {
+
+// A phase completes when its arrivals, and the bytes that they announced, are all in. Waiters name a phase by its
+// parity alone, so none may fall two phases behind. On a new barrier, parity 1 counts as complete.
+struct Mbarrier {
+  static constexpr int kBytes = 8;
+
+  SharedAddress address;
+
+  // Barriers lie in arrays.
+  WARPGEMM_DEVICE Mbarrier operator[](int index) const { return {address + index * kBytes}; }
+
+  WARPGEMM_DEVICE void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  WARPGEMM_DEVICE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  WARPGEMM_DEVICE void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  // Arrives on the barrier at this address in another block of the cluster.
+  WARPGEMM_DEVICE void arrive_in_block(int rank) const {
+    asm volatile(
+        "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+        " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(address),
+        "r"(rank)
+        : "memory");
+  }
+
+  // Sleeps until the phase completes, or for a time that the hardware limits.
+  WARPGEMM_DEVICE bool try_wait(int parity) const {
+    std::uint32_t done;
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(done)
+                 : "r"(address), "r"(parity)
+                 : "memory");
+    return done != 0;
+  }
+
+  WARPGEMM_DEVICE void wait(int parity) const {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Makes initialised mbarriers visible to the cluster, at its next sync_cluster.
+WARPGEMM_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+WARPGEMM_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// `id` is from 1 to 15; __syncthreads uses 0.
+WARPGEMM_DEVICE void sync_warpgroup(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kWarpgroupSize) : "memory");
+}
+
+// How a kernel waits. The stress test substitutes a policy that dawdles at every `pause` and traps on a wait that
+// does not end.
+struct FullSpeed {
+  static WARPGEMM_DEVICE void pause() {}
+  static WARPGEMM_DEVICE void wait(Mbarrier barrier, int parity) { barrier.wait(parity); }
+};
+
+}  // namespace warpgemm::arch

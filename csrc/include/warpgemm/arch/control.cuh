@@ -1,0 +1,88 @@
+// Who a thread is, and the instructions that steer warps and grids.
+#pragma once
+
+#include <cstdint>
+
+#include "warpgemm/core/macros.h"
+#include "warpgemm/core/shape.h"
+
+// Whether this compilation pass has an architecture's instructions. A kernel that is compiled without them traps.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+#define WARPGEMM_HAS_SM80 1
+#else
+#define WARPGEMM_HAS_SM80 0
+#endif
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define WARPGEMM_HAS_SM90A 1
+#else
+#define WARPGEMM_HAS_SM90A 0
+#endif
+
+namespace warpgemm::arch {
+
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
+
+// An address in the block's shared memory, as instructions take it.
+using SharedAddress = std::uint32_t;
+
+WARPGEMM_DEVICE SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+
+WARPGEMM_DEVICE int lane_id() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+// The lane id, read anew each time: what is computed from it cannot be hoisted out of a loop, to hold registers there.
+WARPGEMM_DEVICE int unhoisted_lane_id() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
+// Tells the compiler that a value is the same across the warp, so that what follows from it (addresses, descriptors,
+// branches) can live in uniform registers.
+WARPGEMM_DEVICE int uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
+WARPGEMM_DEVICE int warp_id() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
+
+// True in one lane of a converged warp, the same one each time. Unlike `lane == 0`, it lets ptxas issue TMA
+// instructions without a loop over the active lanes.
+WARPGEMM_DEVICE bool elect_one() {
+  std::uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+// The warp visibly reconverges afterwards. Without that, ptxas takes all later code for divergent, moves its uniform
+// values into ordinary registers, and spills.
+template <class Action>
+WARPGEMM_DEVICE void by_one_lane(Action&& action) {
+  if (elect_one()) action();
+  __syncwarp();
+}
+
+// Emits nothing, but the compiler must finish computing the values before this point and may use them only after it.
+template <int Count>
+WARPGEMM_DEVICE void pin_registers(float (&values)[Count]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+// A warpgroup gives registers back to the block's pool, or takes from it.
+template <int Count>
+WARPGEMM_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+WARPGEMM_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// For a grid that may start before the previous one in its stream has finished: waits until that one's writes are
+// visible, then lets the next grid start early in turn. No global memory may be read or written before this.
+WARPGEMM_DEVICE void wait_for_previous_grid() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+}  // namespace warpgemm::arch

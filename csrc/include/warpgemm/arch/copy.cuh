@@ -1,0 +1,47 @@
+// Moves between global memory, shared memory and registers that a warp makes itself: cp.async, ldmatrix and stmatrix.
+#pragma once
+
+#include <cstdint>
+
+#include "warpgemm/arch/control.cuh"
+
+namespace warpgemm::arch {
+
+// Writes 16 bytes: the first `valid_bytes` from global memory, which is not read past them, and zeros for the rest.
+WARPGEMM_DEVICE void copy_async(SharedAddress to, const void* from, int valid_bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid_bytes) : "memory");
+}
+
+WARPGEMM_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `Pending` of this thread's committed groups are still in flight.
+template <int Pending>
+WARPGEMM_DEVICE void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Loads four 8x8 matrices of 16-bit elements. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i; lane l
+// receives, in `to[i]`, elements 2 * (l % 4) and the next of row l / 4 of that matrix, or of its transpose.
+template <bool Transpose>
+WARPGEMM_DEVICE void load_matrices(std::uint32_t (&to)[4], SharedAddress row) {
+  if constexpr (Transpose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+// The inverse of load_matrices<false>.
+WARPGEMM_DEVICE void store_matrices(SharedAddress row, const std::uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(from[0]),
+               "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+}  // namespace warpgemm::arch

@@ -1,0 +1,95 @@
+// wgmma: a warpgroup multiplies tiles in shared memory, asynchronously, into registers.
+#pragma once
+
+#include <cstdint>
+
+#include "warpgemm/arch/control.cuh"
+#include "warpgemm/core/element.cuh"
+#include "warpgemm/core/shape.h"
+
+namespace warpgemm::arch {
+
+// Tells wgmma where an operand with the 128-byte swizzle lies. Addresses and offsets count units of 16 bytes.
+struct MatrixDescriptor {
+  std::uint32_t low;  // the address in bits 0-13, the distance between panels in bits 16-29
+
+  // 1024 bytes between groups of eight lines, and the code of the 128-byte swizzle.
+  static constexpr std::uint32_t kHigh = 1024 >> 4 | 1U << 30;
+
+  // The mask drops the block's rank, which an address carries in its high bits inside a cluster.
+  static WARPGEMM_DEVICE MatrixDescriptor at(SharedAddress start, int panel_bytes) {
+    return {(start & 0x3ffff) >> 4 | static_cast<std::uint32_t>(panel_bytes >> 4) << 16};
+  }
+
+  WARPGEMM_DEVICE MatrixDescriptor advanced(int bytes) const { return {low + (bytes >> 4)}; }
+  WARPGEMM_DEVICE std::uint64_t bits() const { return std::uint64_t{kHigh} << 32 | low; }
+};
+
+// Orders earlier accesses to the accumulators before the wgmma instructions that follow.
+WARPGEMM_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+WARPGEMM_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most `Pending` committed groups are still running.
+template <int Pending>
+WARPGEMM_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// sum = a * b^T + (accumulate ? sum : 0).
+template <class InstructionShape, class Element>
+struct Wgmma {
+  static_assert(sizeof(Element) == 0, "wgmma has no form with this shape and element type");
+};
+
+// clang-format off
+// The accumulators of an instruction N columns wide: their names in PTX, and the variables bound to those.
+#define WARPGEMM_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define WARPGEMM_NAMES_64 WARPGEMM_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define WARPGEMM_NAMES_96 WARPGEMM_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define WARPGEMM_NAMES_128 WARPGEMM_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define WARPGEMM_NAMES_160 WARPGEMM_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define WARPGEMM_NAMES_192 WARPGEMM_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define WARPGEMM_NAMES_224 WARPGEMM_NAMES_192 \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define WARPGEMM_NAMES_256 WARPGEMM_NAMES_224 \
+  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define WARPGEMM_BIND_4(i) "+f"(sum[i]), "+f"(sum[(i) + 1]), "+f"(sum[(i) + 2]), "+f"(sum[(i) + 3])
+#define WARPGEMM_BIND_16(i) \
+  WARPGEMM_BIND_4(i), WARPGEMM_BIND_4((i) + 4), WARPGEMM_BIND_4((i) + 8), WARPGEMM_BIND_4((i) + 12)
+#define WARPGEMM_SUMS_64 WARPGEMM_BIND_16(0), WARPGEMM_BIND_16(16)
+#define WARPGEMM_SUMS_128 WARPGEMM_SUMS_64, WARPGEMM_BIND_16(32), WARPGEMM_BIND_16(48)
+#define WARPGEMM_SUMS_192 WARPGEMM_SUMS_128, WARPGEMM_BIND_16(64), WARPGEMM_BIND_16(80)
+#define WARPGEMM_SUMS_256 WARPGEMM_SUMS_192, WARPGEMM_BIND_16(96), WARPGEMM_BIND_16(112)
+
+// The last three arguments name the operands that follow the accumulators.
+#define WARPGEMM_WGMMA(ElementType, ptx_type, N, descriptors, accumulates, transposes)                          \
+  template <>                                                                                                   \
+  struct Wgmma<Shape<64, N, 16>, ElementType> {                                                                 \
+    using Shape = warpgemm::Shape<64, N, 16>;                                                                   \
+    using Element = ElementType;                                                                                \
+    static constexpr int kSums = (N) / 2;                                                                       \
+                                                                                                                \
+    template <Major MajorA, Major MajorB>                                                                       \
+    static WARPGEMM_DEVICE void issue(float (&sum)[kSums], MatrixDescriptor a, MatrixDescriptor b,              \
+                                      bool accumulate) {                                                        \
+      asm volatile("{.reg .pred p; setp.ne.b32 p, " accumulates ", 0;"                                          \
+                   " wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." ptx_type "." ptx_type                     \
+                   " {" WARPGEMM_NAMES_##N "}, " descriptors ", p, 1, 1, " transposes ";}"                      \
+                   : WARPGEMM_SUMS_##N                                                                          \
+                   : "l"(a.bits()), "l"(b.bits()), "r"(int{accumulate}), "n"(int{MajorA == Major::MN}),         \
+                     "n"(int{MajorB == Major::MN}));                                                            \
+    }                                                                                                           \
+  };
+
+#define WARPGEMM_WGMMA_WIDTHS(ElementType, ptx_type)                             \
+  WARPGEMM_WGMMA(ElementType, ptx_type,  64,   "%32, %33",  "%34",   "%35, %36") \
+  WARPGEMM_WGMMA(ElementType, ptx_type, 128,   "%64, %65",  "%66",   "%67, %68") \
+  WARPGEMM_WGMMA(ElementType, ptx_type, 192,   "%96, %97",  "%98",  "%99, %100") \
+  WARPGEMM_WGMMA(ElementType, ptx_type, 256, "%128, %129", "%130", "%131, %132")
+
+WARPGEMM_WGMMA_WIDTHS(Float16, "f16")
+WARPGEMM_WGMMA_WIDTHS(BFloat16, "bf16")
+// clang-format on
+
+}  // namespace warpgemm::arch

@@ -1,0 +1,59 @@
+// The run-time vocabulary of the library. Exported programs store the values of Activation, Arch and OpClass, so a
+// value is never changed or reused.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace warpgemm {
+
+enum class Activation : std::uint8_t { None, Relu, Relu2, Gelu, GeluTanh, QuickGelu, Silu, Sigmoid, Tanh };
+
+// Indexed by Activation.
+inline constexpr std::array<std::string_view, 9> kActivationNames = {
+    "none", "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid", "tanh"};
+
+// The family of instructions that multiplies.
+enum class OpClass : std::uint8_t { Simt, TensorOp, WmmaTensorOp, SparseTensorOp };
+
+// Indexed by OpClass.
+inline constexpr std::array<std::string_view, 4> kOpClassNames = {"Simt", "TensorOp", "WmmaTensorOp", "SparseTensorOp"};
+
+// An architecture; its value is its lowest compute capability, as 10 * major + minor.
+enum class Arch : std::uint8_t {
+  Sm50 = 50,
+  Sm60 = 60,
+  Sm61 = 61,
+  Sm70 = 70,
+  Sm72 = 72,
+  Sm75 = 75,
+  Sm80 = 80,
+  Sm86 = 86,
+  Sm89 = 89,
+  Sm90 = 90,
+  Sm100 = 100,
+  Sm120 = 120,
+};
+
+enum class DataType : std::uint8_t { Float16, BFloat16, Float32, Float64 };
+
+// Indexed by DataType.
+inline constexpr std::array<std::string_view, 4> kDataTypeNames = {"fp16", "bf16", "fp32", "fp64"};
+
+constexpr int size_of(DataType type) { return type == DataType::Float64 ? 8 : type == DataType::Float32 ? 4 : 2; }
+
+constexpr std::string_view name_of(Activation value) { return kActivationNames.at(static_cast<std::size_t>(value)); }
+constexpr std::string_view name_of(OpClass value) { return kOpClassNames.at(static_cast<std::size_t>(value)); }
+constexpr std::string_view name_of(DataType value) { return kDataTypeNames.at(static_cast<std::size_t>(value)); }
+
+// Which of an operand's two dimensions is contiguous in memory: K, or the other one (M for A, N for B).
+enum class Major : std::uint8_t { K, MN };
+
+// How a Hopper block's two consumer warpgroups divide its work.
+enum class Schedule : std::uint8_t {
+  SharedTile,  // each takes half the rows of every tile: the largest tiles, but tensor cores idle during the epilogue
+  TakeTurns,   // each takes every other tile: one's epilogue hides behind the other's products
+};
+
+}  // namespace warpgemm

@@ -1,0 +1,55 @@
+// Where the elements of a tile lie in shared memory.
+#pragma once
+
+#include "warpgemm/core/enums.h"
+#include "warpgemm/core/macros.h"
+
+namespace warpgemm {
+
+// Permutes the 16-byte chunks of rows that are RowBytes long, so that one column of eight consecutive rows covers all
+// 32 banks. This is the pattern that TMA and wgmma call the 64- or 128-byte swizzle. It repeats every 8 * RowBytes,
+// and a swizzled buffer is aligned to that.
+template <int RowBytes>
+WARPGEMM_HOST_DEVICE constexpr int swizzle(int offset_bytes) {
+  static_assert(RowBytes == 64 || RowBytes == 128);
+  return offset_bytes ^ ((offset_bytes >> 3) & (RowBytes - 16));
+}
+
+// swizzle(origin + step) from swizzle(origin), in one XOR and an addition that folds into the instruction's address.
+// `step` moves by multiples of eight rows, and within a row only by bits that are clear in the origin.
+template <int RowBytes>
+WARPGEMM_HOST_DEVICE constexpr int advance_swizzled(int swizzled_origin, int step_bytes) {
+  return (swizzled_origin ^ (step_bytes % RowBytes)) + step_bytes / RowBytes * RowBytes;
+}
+
+// One step of K of a 16-bit operand: Rows x 64 elements, stored as swizzled lines of 128 bytes. TMA, cp.async, ldmatrix
+// and wgmma all use this one layout.
+//
+//   Major::K    one panel of Rows lines; a line holds the 64 k of one row
+//   Major::MN   Rows / 64 panels of 64 lines; a line holds 64 rows at one k
+template <int Rows, Major MajorDimension>
+struct OperandLayout {
+  static constexpr Major kMajor = MajorDimension;
+  static constexpr int kRows = Rows, kDepth = 64;
+  static constexpr int kElementBytes = 2, kLineBytes = 128, kLineElements = kLineBytes / kElementBytes;
+  static constexpr int kPanelLines = kMajor == Major::K ? Rows : kDepth;
+  static constexpr int kPanelBytes = kPanelLines * kLineBytes;
+  static constexpr int kBytes = Rows * kDepth * kElementBytes;
+  static constexpr int kPanels = kBytes / kPanelBytes;
+  static_assert(Rows % (kMajor == Major::K ? 8 : kLineElements) == 0, "a tile is a whole number of swizzle periods");
+
+  static WARPGEMM_HOST_DEVICE constexpr int unswizzled(int row, int k) {
+    if (kMajor == Major::K) return row * kLineBytes + k * kElementBytes;
+    return row / kLineElements * kPanelBytes + k * kLineBytes + row % kLineElements * kElementBytes;
+  }
+
+  // In bytes from the start of the tile.
+  static WARPGEMM_HOST_DEVICE constexpr int offset(int row, int k) { return swizzle<kLineBytes>(unswizzled(row, k)); }
+
+  // offset(row + rows, k + depth) from offset(row, k), under the conditions of advance_swizzled.
+  static WARPGEMM_HOST_DEVICE constexpr int advance(int origin, int rows, int depth) {
+    return advance_swizzled<kLineBytes>(origin, unswizzled(rows, depth));
+  }
+};
+
+}  // namespace warpgemm

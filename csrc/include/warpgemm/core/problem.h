@@ -1,0 +1,93 @@
+// A product and its epilogue, described by plain structs that the planner reads and the kernels take as arguments.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "warpgemm/core/enums.h"
+#include "warpgemm/core/macros.h"
+#include "warpgemm/core/shape.h"
+
+namespace warpgemm {
+
+// The width of a vector access, and the alignment that cp.async and TMA ask of addresses and strides.
+inline constexpr int kVectorBytes = 16;
+
+// Coordinates are 32-bit, and a ragged tile reaches a little past the edge. Offsets in memory are 64-bit.
+inline constexpr std::int64_t kMaxExtent = (std::int64_t{1} << 31) - 1024;
+
+// A batch of matrices in global memory. Strides count elements; a stride of zero broadcasts.
+struct Matrix {
+  void* data = nullptr;
+  DataType type = DataType::Float32;
+  std::int64_t batch_stride = 0, row_stride = 0, column_stride = 0;
+
+  WARPGEMM_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  template <class Element>
+  WARPGEMM_HOST_DEVICE Element* at(Position where) const {
+    return static_cast<Element*>(data) + where.batch * batch_stride + where.row * row_stride +
+           where.column * column_stride;
+  }
+
+  Matrix transposed() const { return {data, type, batch_stride, column_stride, row_stride}; }
+};
+
+struct Extent {
+  int batch, rows, columns;
+};
+
+// Whether every row is contiguous and starts on a vector boundary. The stride of a dimension of size one is never used.
+inline bool has_vector_rows(const Matrix& matrix, Extent extent) {
+  const auto aligned = [&](int size, std::int64_t stride) {
+    return size <= 1 || stride * size_of(matrix.type) % kVectorBytes == 0;
+  };
+  return reinterpret_cast<std::uintptr_t>(matrix.data) % kVectorBytes == 0 &&
+         (extent.columns <= 1 || matrix.column_stride == 1) && aligned(extent.rows, matrix.row_stride) &&
+         aligned(extent.batch, matrix.batch_stride);
+}
+
+// The dimension along which an operand, whose columns are K, can be read in vectors; none if it is unaligned.
+inline std::optional<Major> vector_major(const Matrix& operand, Extent extent) {
+  if (extent.columns == 0 || has_vector_rows(operand, extent)) return Major::K;
+  if (has_vector_rows(operand.transposed(), {extent.batch, extent.columns, extent.rows})) return Major::MN;
+  return std::nullopt;
+}
+
+// output = activation(alpha * a * b^T + beta * c + bias) + residual, for each matrix of a batch.
+struct Gemm {
+  int batch = 1, m = 0, n = 0, k = 0;
+  Matrix a, b;           // m x k and n x k, of one type
+  Matrix c, residual;    // optional; m x n, of the operands' type or fp32
+  Matrix bias;           // optional; one row, of the operands' type
+  Matrix output;         // m x n, of the operands' type or fp32
+  Matrix preactivation;  // optional; m x n, of the operands' type: receives the activation's argument
+  float alpha = 1, beta = 1;
+  Activation activation = Activation::None;
+
+  Extent a_extent() const { return {batch, m, k}; }
+  Extent b_extent() const { return {batch, n, k}; }
+  Extent output_extent() const { return {batch, m, n}; }
+};
+
+// Whether TMA can move all that the epilogue reads and writes. It takes 16-bit rows of whole vectors, and one input.
+inline bool can_stage_epilogue(const Gemm& gemm) {
+  const auto can_move = [&](const Matrix& matrix) {
+    return !matrix || (matrix.type == gemm.a.type && has_vector_rows(matrix, gemm.output_extent()));
+  };
+  return std::int64_t{gemm.n} * size_of(gemm.a.type) % kVectorBytes == 0 && !(gemm.c && gemm.residual) &&
+         can_move(gemm.output) && can_move(gemm.preactivation) && can_move(gemm.c) && can_move(gemm.residual);
+}
+
+// The way back through an activation and a bias, over `rows` x `columns` of one matrix:
+//   gradient = activation'(preactivation) * incoming;  bias_gradient = the sum of gradient's rows.
+struct EpilogueGradient {
+  int rows = 0, columns = 0;
+  DataType type = DataType::Float16;  // of everything but `incoming`, which may also be fp32
+  Matrix incoming;
+  Matrix preactivation;            // unused without an activation
+  Matrix gradient, bias_gradient;  // each optional
+  Activation activation = Activation::None;
+};
+
+}  // namespace warpgemm

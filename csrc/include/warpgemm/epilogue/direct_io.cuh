@@ -1,0 +1,95 @@
+// Epilogue accesses straight between registers and global memory: any stride, any alignment, 16-bit or fp32.
+#pragma once
+
+#include <cstdint>
+
+#include "warpgemm/arch/control.cuh"
+#include "warpgemm/core/element.cuh"
+#include "warpgemm/core/problem.h"
+
+namespace warpgemm::epilogue {
+
+template <class Element, class Walk>
+class DirectIo {
+  using Piece = typename Walk::Piece;
+
+ public:
+  WARPGEMM_DEVICE DirectIo(const Gemm& gemm, Position warp_origin) : gemm_(gemm), origin_(warp_origin) {}
+
+  WARPGEMM_DEVICE void scale_and_add_bias(Piece& piece, int index) const {
+    read<Element>(gemm_.bias, index,
+                  [&](int i, float bias) { piece.values[i] = fmaf(gemm_.alpha, piece.values[i], bias); });
+  }
+
+  WARPGEMM_DEVICE void add_c(Piece& piece, int index) const { add(piece, index, gemm_.c, gemm_.beta); }
+  WARPGEMM_DEVICE void add_residual(Piece& piece, int index) const { add(piece, index, gemm_.residual, 1); }
+
+  WARPGEMM_DEVICE void store_preactivation(const Piece& piece, int index) const {
+    write<Element>(gemm_.preactivation, index, piece);
+  }
+
+  WARPGEMM_DEVICE void store_output(const Piece& piece, int index) const {
+    const Matrix& output = gemm_.output;
+    output.type == DataType::Float32 ? write<float>(output, index, piece) : write<Element>(output, index, piece);
+  }
+
+ private:
+  WARPGEMM_DEVICE void add(Piece& piece, int index, const Matrix& source, float scale) const {
+    const auto add_one = [&](int i, float value) { piece.values[i] = fmaf(scale, value, piece.values[i]); };
+    source.type == DataType::Float32 ? read<float>(source, index, add_one) : read<Element>(source, index, add_one);
+  }
+
+  template <class Stored, class Use>
+  WARPGEMM_DEVICE void read(const Matrix& source, int index, Use use) const {
+    visit<Stored>(
+        source, index,
+        [&](int i, const auto& pair) {
+          const float2 values = ElementTraits<Stored>::unpack(pair);
+          use(i, values.x);
+          use(i + 1, values.y);
+        },
+        [&](int i, const Stored& element) { use(i, to_float(element)); });
+  }
+
+  template <class Stored>
+  WARPGEMM_DEVICE void write(const Matrix& to, int index, const Piece& piece) const {
+    visit<Stored>(
+        to, index, [&](int i, auto& pair) { pair = ElementTraits<Stored>::pack(piece.values[i], piece.values[i + 1]); },
+        [&](int i, Stored& element) { assign(element, piece.values[i]); });
+  }
+
+  // Hands each of this lane's values that lies inside the matrix its place in memory: by pairs along a row that is
+  // whole, contiguous and aligned, else one by one.
+  template <class Stored, class OnPair, class OnElement>
+  WARPGEMM_DEVICE void visit(const Matrix& matrix, int index, OnPair on_pair, OnElement on_element) const {
+    using Pair = typename ElementTraits<Stored>::Pair;
+    // Beside 192 sums there is no room to keep this function's addresses across the epilogue's loop.
+    const int lane = arch::unhoisted_lane_id();
+    const Position at = Walk::position(origin_, index);
+    const bool whole_rows = matrix.column_stride == 1 && at.column + Piece::kColumns <= gemm_.n;
+#pragma unroll
+    for (int first = 0; first < 4; first += 2) {  // the first value of each of the lane's two rows
+      const Position start = at.moved(Piece::row(lane, first), Piece::column(lane, first));
+      if (start.row >= gemm_.m) continue;
+      Stored* row = matrix.at<Stored>(start);
+      if (whole_rows && reinterpret_cast<std::uintptr_t>(row) % sizeof(Pair) == 0) {
+#pragma unroll
+        for (int i = first; i < Piece::kValues; i += 4) on_pair(i, *reinterpret_cast<Pair*>(row + Piece::column(0, i)));
+      } else {
+        const int columns_left = gemm_.n - start.column;
+        const std::int64_t stride = matrix.column_stride;
+#pragma unroll
+        for (int i = first; i < Piece::kValues; i += 4, row += 8 * stride) {
+          if (Piece::column(0, i) < columns_left) on_element(i, row[0]);
+          if (Piece::column(0, i + 1) < columns_left) on_element(i + 1, row[stride]);
+        }
+      }
+    }
+    __syncwarp();
+  }
+
+  const Gemm& gemm_;
+  Position origin_;
+};
+
+}  // namespace warpgemm::epilogue

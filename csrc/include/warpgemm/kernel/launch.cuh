@@ -1,0 +1,58 @@
+// Launches a kernel class: one with `Parameters`, `kThreads`, `kMinBlocks`, `kSharedBytes` and a device function `run`.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <cstdint>
+
+#include "warpgemm/kernel/queue.h"
+
+namespace warpgemm::kernel {
+
+struct Grid {
+  int blocks;
+  int cluster_size = 1;
+  bool starts_early = false;  // only for a kernel that calls arch::wait_for_previous_grid
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)
+    entry(const __grid_constant__ typename Kernel::Parameters parameters) {
+  extern __shared__ __align__(1024) char shared[];  // the period of the widest swizzle
+  Kernel::run(parameters, shared);
+}
+
+// A kernel's limit on shared memory is raised once for each device.
+template <class Kernel>
+cudaError_t allow_shared_memory(int device) {
+  static std::atomic<std::uint64_t> done{0};
+  const std::uint64_t bit = device < 64 ? std::uint64_t{1} << device : 0;
+  if (Kernel::kSharedBytes <= 48 * 1024 || (done.load() & bit) != 0) return cudaSuccess;
+  const cudaError_t error =
+      cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, Kernel::kSharedBytes);
+  if (error == cudaSuccess) done |= bit;
+  return error;
+}
+
+template <class Kernel>
+cudaError_t launch(const typename Kernel::Parameters& parameters, Grid grid, const Queue& queue) {
+  if (grid.blocks == 0) return cudaSuccess;
+  if (const cudaError_t error = allow_shared_memory<Kernel>(queue.device)) return error;
+
+  cudaLaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (grid.cluster_size > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
+  }
+  if (grid.starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config{
+      dim3(grid.blocks), dim3(Kernel::kThreads), Kernel::kSharedBytes, queue.stream, attributes, count};
+  return cudaLaunchKernelEx(&config, entry<Kernel>, parameters);
+}
+
+}  // namespace warpgemm::kernel

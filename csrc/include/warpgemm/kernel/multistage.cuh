@@ -1,0 +1,121 @@
+// The multistage main loop, from Sm80: a block computes one tile. Every warp both copies, several steps of K ahead, and
+// multiplies, with the next slice's fragments loading while this one's are in use.
+#pragma once
+
+#include <type_traits>
+
+#include "warpgemm/epilogue/direct_io.cuh"
+#include "warpgemm/epilogue/epilogue.cuh"
+#include "warpgemm/kernel/launch.cuh"
+#include "warpgemm/kernel/scheduler.h"
+#include "warpgemm/kernel/tile_loader.cuh"
+#include "warpgemm/warp/mma_sync_tile.cuh"
+
+namespace warpgemm::kernel {
+
+// A Config gives:
+//   Tile      a block's M x N, and the K of one stage
+//   WarpTile  a warp's M x N
+//   kStages   the number of stages in shared memory
+//   kGathers  whether operands are read element by element, with any strides, and not in vectors
+// The Policy names the instruction, and with it the element type.
+template <class Config, class Policy, Major MajorA, Major MajorB>
+class MultistageGemm {
+  using Tile = typename Config::Tile;
+  using WarpShape = typename Config::WarpTile;
+  static constexpr int kStages = Config::kStages;
+  static constexpr int kWarpRows = Tile::kM / WarpShape::kM, kWarpColumns = Tile::kN / WarpShape::kN;
+
+  using LayoutA = OperandLayout<Tile::kM, MajorA>;
+  using LayoutB = OperandLayout<Tile::kN, MajorB>;
+  using WarpTile = warp::MmaSyncTile<WarpShape, Policy, LayoutA, LayoutB>;
+  using Walk = epilogue::StripWalk<typename WarpTile::Accumulator, WarpShape::kN>;
+  using Io = epilogue::DirectIo<typename Policy::Instruction::Element, Walk>;
+  using Order = TileOrder<Tile>;
+  static constexpr int kStageBytes = LayoutA::kBytes + LayoutB::kBytes;
+  static_assert(Tile::kK == LayoutA::kDepth && kStages >= 2 && WarpTile::kSlices % 2 == 0);
+
+ public:
+  static constexpr int kThreads = kWarpRows * kWarpColumns * kWarpSize, kMinBlocks = 2;
+  static constexpr int kSharedBytes = kStages * kStageBytes;
+
+  struct Parameters {
+    Gemm gemm;
+    Order order;
+  };
+
+  // Unless the kernel gathers, the operands must have vector rows along MajorA and MajorB.
+  static cudaError_t launch(const Gemm& gemm, const Queue& queue) {
+    if (!Order::can_number(gemm.output_extent())) return cudaErrorInvalidValue;
+    const Order order(gemm.output_extent(), kBandRows / Tile::kM);
+    return kernel::launch<MultistageGemm>({gemm, order}, {.blocks = order.count()}, queue);
+  }
+
+  static WARPGEMM_DEVICE void run(const Parameters& parameters, char* shared) {
+#if WARPGEMM_HAS_SM80
+    const Position tile = parameters.order[blockIdx.x];
+    const int warp = arch::warp_id();
+    const int row = warp % kWarpRows * WarpShape::kM, column = warp / kWarpRows * WarpShape::kN;
+
+    typename WarpTile::Accumulator sum;
+    sum.clear();
+    multiply(sum, parameters.gemm, tile, WarpTile(row, column, arch::lane_id()), shared);
+    const Io io(parameters.gemm, tile.moved(row, column));
+    epilogue::finish_looped<Walk>(sum, parameters.gemm, io);
+#else
+    __trap();
+#endif
+  }
+
+ private:
+  template <class Layout>
+  using Loader = std::conditional_t<Config::kGathers, GatherLoader<Layout, kThreads>, VectorLoader<Layout, kThreads>>;
+
+  // Loads run kStages - 1 steps ahead, also past the end of K, where they read nothing and write zeros. That keeps the
+  // loop free of branches, and the count of copies in flight constant.
+  static WARPGEMM_DEVICE void multiply(typename WarpTile::Accumulator& sum, const Gemm& gemm, Position tile,
+                                       const WarpTile& products, char* shared) {
+    Loader<LayoutA> loader_a(gemm.a, {tile.batch, tile.row, 0}, gemm.m, gemm.k);
+    Loader<LayoutB> loader_b(gemm.b, {tile.batch, tile.column, 0}, gemm.n, gemm.k);
+    const auto wait_for_stage = [] {
+      arch::wait_copies<kStages - 2>();
+      __syncthreads();
+    };
+    typename WarpTile::Fragments fragments[2];
+    const auto load_fragments = [&](int stage, int slice) {
+      const arch::SharedAddress a = arch::shared_address(shared) + stage * kStageBytes;
+      products.load(fragments[slice % 2], a, a + LayoutA::kBytes, slice);
+    };
+
+#pragma unroll 1
+    for (int stage = 0; stage < kStages - 1; ++stage) {
+      loader_a.load_next(shared + stage * kStageBytes);
+      loader_b.load_next(shared + stage * kStageBytes + LayoutA::kBytes);
+      arch::commit_copies();
+    }
+    wait_for_stage();
+    load_fragments(0, 0);
+
+    int reading = 0, filling = kStages - 1;
+#pragma unroll 1
+    for (int steps = ceil_div(gemm.k, Tile::kK); steps > 0; --steps) {
+#pragma unroll
+      for (int slice = 0; slice < WarpTile::kSlices; ++slice) {
+        if (slice == WarpTile::kSlices - 1) {
+          // Past this barrier every warp holds the stage's last fragments, so the stage is free to be refilled.
+          arch::commit_copies();
+          wait_for_stage();
+          filling = reading;
+          reading = reading + 1 == kStages ? 0 : reading + 1;
+        }
+        load_fragments(reading, (slice + 1) % WarpTile::kSlices);
+        if (slice == 0) loader_a.load_next(shared + filling * kStageBytes);
+        if (slice == WarpTile::kSlices / 2 - 1) loader_b.load_next(shared + filling * kStageBytes + LayoutA::kBytes);
+        WarpTile::multiply(sum, fragments[slice % 2]);
+      }
+    }
+    arch::wait_copies<0>();  // nothing may still be writing the block's shared memory when it exits
+  }
+};
+
+}  // namespace warpgemm::kernel

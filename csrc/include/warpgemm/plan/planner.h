@@ -1,0 +1,103 @@
+// Chooses the kernel for a problem: a pure function of the problem, the device and what was compiled.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "warpgemm/core/problem.h"
+#include "warpgemm/plan/cost.h"
+#include "warpgemm/plan/device.h"
+#include "warpgemm/plan/kernel.h"
+#include "warpgemm/plan/request.h"
+
+namespace warpgemm::plan {
+
+// A realigned copy's rows start on cache lines.
+inline constexpr int kRealignedRowBytes = 128;
+
+struct Machine {
+  Device device;
+  std::span<const Target> build;
+  std::span<const Kernel> kernels;
+};
+
+enum class Outcome : std::uint8_t {
+  Kernel,    // one of ours runs
+  Refused,   // the request cannot be met
+  NoKernel,  // there is none for this dtype on this GPU
+  NotBuilt,  // there is one, but not in this build
+  Slower,    // there is one, but the vendor's library is far faster on this GPU
+};
+
+struct Plan {
+  Outcome outcome = Outcome::NoKernel;
+  const Kernel* kernel = nullptr;
+  bool realigns_a = false, realigns_b = false;  // copied first, to the kernel's major
+  double cycles = 0;                            // estimated
+};
+
+// Whether the device has the kernel's instructions and shared memory, and the loaded code has its body.
+inline bool can_run(const Kernel& kernel, const Device& device, std::optional<Target> loaded) {
+  if (!loaded || kernel.shared_bytes > device.shared_bytes) return false;
+  const int needed = static_cast<int>(kernel.arch);
+  if (kernel.loop == MainLoop::Hopper)
+    return device.capability == needed && loaded->capability == needed && !loaded->is_ptx;
+  return loaded->capability >= needed;
+}
+
+inline bool satisfies(const Kernel& kernel, const Request& request, const Device& device) {
+  if (request.op_class && kernel.op_class != *request.op_class) return false;
+  if (!request.arch) return true;
+  if (static_cast<int>(*request.arch) > device.capability) return false;
+  return kernel.loop == MainLoop::Hopper ? kernel.arch == *request.arch : kernel.arch <= *request.arch;
+}
+
+// Data-centre Blackwell and Thor reach their rate only with tcgen05, which we do not have.
+inline bool outruns_our_instructions(const Device& device) {
+  return device.capability >= 100 && device.capability < 120;
+}
+
+// How an operand can be read.
+struct Access {
+  Major major;
+  bool is_vector;  // else only a gathering kernel reads it as it is, and `major` is what a realigned copy would have
+
+  static Access of(const Matrix& operand, Extent extent) {
+    if (const std::optional<Major> major = vector_major(operand, extent)) return {.major = *major, .is_vector = true};
+    const bool along_rows = operand.row_stride == 1 && operand.column_stride != 1;
+    return {.major = along_rows ? Major::MN : Major::K, .is_vector = false};
+  }
+};
+
+inline Plan choose(const Gemm& gemm, const Machine& machine, const Request& request = {}) {
+  const Device& device = machine.device;
+  const bool forced = request.op_class || request.arch;
+  if (!forced && outruns_our_instructions(device)) return {.outcome = Outcome::Slower};
+
+  const std::optional<Target> loaded = loaded_target(device, machine.build);
+  const Access a = Access::of(gemm.a, gemm.a_extent());
+  const Access b = Access::of(gemm.b, gemm.b_extent());
+  Plan best{.outcome = forced ? Outcome::Refused : Outcome::NoKernel};
+  for (const Kernel& kernel : machine.kernels) {
+    if (kernel.type != gemm.a.type || !satisfies(kernel, request, device)) continue;
+    if (!kernel.gathers && (kernel.major_a != a.major || kernel.major_b != b.major)) continue;
+    if (!can_run(kernel, device, loaded)) {
+      const Target native{.capability = device.capability, .is_ptx = false};
+      if (best.outcome == Outcome::NoKernel && can_run(kernel, device, native)) best.outcome = Outcome::NotBuilt;
+      continue;
+    }
+
+    Plan plan{.outcome = Outcome::Kernel,
+              .kernel = &kernel,
+              .realigns_a = !kernel.gathers && !a.is_vector,
+              .realigns_b = !kernel.gathers && !b.is_vector,
+              .cycles = kernel_cycles(kernel, gemm, device)};
+    if (plan.realigns_a) plan.cycles += realign_cycles(gemm.a, gemm.a_extent(), device);
+    if (plan.realigns_b) plan.cycles += realign_cycles(gemm.b, gemm.b_extent(), device);
+    if (best.kernel == nullptr || plan.cycles < best.cycles) best = plan;
+  }
+  return best;
+}
+
+}  // namespace warpgemm::plan

@@ -1,0 +1,16 @@
+// What a caller may ask of the planner.
+#pragma once
+
+#include <optional>
+
+#include "warpgemm/core/enums.h"
+
+namespace warpgemm::plan {
+
+// Where a field is empty, the planner chooses.
+struct Request {
+  std::optional<OpClass> op_class;
+  std::optional<Arch> arch;  // use only what this architecture has
+};
+
+}  // namespace warpgemm::plan

@@ -1,0 +1,43 @@
+// Which sums a thread holds. mma.sync and wgmma agree on this, so one epilogue serves both.
+#pragma once
+
+#include "warpgemm/core/macros.h"
+
+namespace warpgemm::warp {
+
+// 16 rows by `Columns` of fp32 sums, spread over a warp. In each block of eight columns a lane holds two adjacent
+// columns of two rows:
+//
+//            columns 0 1   2 3   4 5   6 7
+//   row 0      lane   0     1     2     3      values 0 and 1
+//   row 1             4     5     6     7
+//   ...
+//   row 8             0     1     2     3      values 2 and 3
+template <int Columns>
+struct Strip {
+  static_assert(Columns % 8 == 0);
+  static constexpr int kRows = 16, kColumns = Columns, kValues = Columns / 2;
+
+  float values[kValues];
+
+  static WARPGEMM_HOST_DEVICE constexpr int row(int lane, int value) { return lane / 4 + value / 2 % 2 * 8; }
+  static WARPGEMM_HOST_DEVICE constexpr int column(int lane, int value) {
+    return value / 4 * 8 + lane % 4 * 2 + value % 2;
+  }
+};
+
+// A warp's share of a tile: `Strips` strips, one every `StripStride` rows.
+template <int Strips, int Columns, int StripStride>
+struct Accumulator {
+  static constexpr int kStrips = Strips, kColumns = Columns, kStripStride = StripStride;
+
+  Strip<Columns> strips[Strips];
+
+  WARPGEMM_HOST_DEVICE void clear() {
+    for (auto& strip : strips) {
+      for (float& value : strip.values) value = 0;
+    }
+  }
+};
+
+}  // namespace warpgemm::warp
