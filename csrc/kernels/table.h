@@ -1,0 +1,26 @@
+// The kernels that this build holds. This header needs neither nvcc nor torch.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "warpgemm/core/problem.h"
+#include "warpgemm/kernel/queue.h"
+#include "warpgemm/plan/device.h"
+#include "warpgemm/plan/kernel.h"
+
+namespace warpgemm::kernels {
+
+std::span<const plan::Kernel> table();
+std::span<const plan::Target> build_targets();
+
+// `kernel` is an element of table().
+cudaError_t launch(const plan::Kernel& kernel, const Gemm& gemm, const kernel::Queue& queue);
+
+// `scratch` holds scratch_size(problem) floats.
+std::int64_t scratch_size(const EpilogueGradient& problem);
+cudaError_t launch(const EpilogueGradient& problem, float* scratch, const kernel::Queue& queue);
+
+cudaError_t realign(const Matrix& from, const Matrix& to, Extent extent, const kernel::Queue& queue);
+
+}  // namespace warpgemm::kernels

@@ -1,0 +1,199 @@
+// Checks a Call, and carries it to and from the private ops' arguments.
+#include "call.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <string>
+
+namespace warpgemm::ops {
+namespace {
+
+// These hold for unknown symbolic sizes only if they are known to, and add no guard on a size that merely passes
+// through.
+bool equal(const c10::SymInt& first, const c10::SymInt& second) { return TORCH_GUARD_OR_FALSE(first.sym_eq(second)); }
+
+bool equal(c10::SymIntArrayRef first, c10::SymIntArrayRef second) {
+  return std::ranges::equal(first, second, [](const auto& one, const auto& other) { return equal(one, other); });
+}
+
+// As Python writes it.
+std::string dtype_name(at::ScalarType dtype) { return "torch." + std::string(c10::getDtypeNames(dtype).first); }
+
+template <std::size_t Count>
+std::string listed(const std::array<std::string_view, Count>& names, std::size_t first) {
+  std::string text;
+  for (std::size_t i = first; i < Count; ++i) text.append(i == first ? "" : ", ").append(names.at(i));
+  return text;
+}
+
+// fp32 may stand beside 16-bit operands where a value enters or leaves the epilogue.
+void check_dtype(at::ScalarType dtype, std::string_view name, bool allows_fp32, const Call& call, const Names& names) {
+  const at::ScalarType expected = call.a.scalar_type();
+  const bool or_fp32 = allows_fp32 && is_16_bit(expected);
+  TORCH_CHECK_TYPE(dtype == expected || (or_fp32 && dtype == at::kFloat), "warpgemm.", names.op, ": ", name, " is ",
+                   dtype_name(dtype), ", but must have the dtype of ", names.a, ", ", dtype_name(expected),
+                   or_fp32 ? ", or be torch.float32" : "");
+}
+
+void check_beside_a(const Tensor& tensor, std::string_view name, bool allows_fp32, const Call& call,
+                    const Names& names) {
+  if (!tensor.defined()) return;
+  TORCH_CHECK(tensor.device() == call.a.device(), "warpgemm.", names.op, ": ", name, " is on device ", tensor.device(),
+              ", but ", names.a, " is on ", call.a.device());
+  check_dtype(tensor.scalar_type(), name, allows_fp32, call, names);
+}
+
+void check_broadcasts(const Tensor& tensor, std::string_view name, c10::SymIntArrayRef sizes, std::string_view op) {
+  const c10::SymIntArrayRef own = tensor.sym_sizes();
+  const auto fits = [](const c10::SymInt& size, const c10::SymInt& target) {
+    return equal(size, 1) || size.sym_eq(target).expect_true(__FILE__, __LINE__);
+  };
+  TORCH_CHECK_VALUE(own.size() <= sizes.size() && std::ranges::equal(own, sizes.slice(sizes.size() - own.size()), fits),
+                    "warpgemm.", op, ": ", name, " has shape ", own, ", which does not broadcast to the output's ",
+                    sizes);
+}
+
+void check_shapes(const Call& call, const Names& names) {
+  const c10::SymIntArrayRef a = call.a.sym_sizes();
+  const c10::SymIntArrayRef b = call.b.sym_sizes();
+  const std::size_t batch_dimensions = std::max<std::size_t>(b.size(), 2) - 2;
+  const bool batches_agree = b.size() == 2 || (b.size() > 2 && a.size() == b.size() &&
+                                               equal(a.slice(0, batch_dimensions), b.slice(0, batch_dimensions)));
+  TORCH_CHECK_VALUE(!a.empty() && batches_agree, "warpgemm.", names.op, ": ", names.b, " ", b,
+                    " must be a matrix, or have the batch dimensions of ", names.a, " ", a);
+  TORCH_CHECK_VALUE(a.back().sym_eq(b.back()).expect_true(__FILE__, __LINE__), "warpgemm.", names.op, ": ", names.a,
+                    " ", a, " has ", a.back(), " features, but ", names.b, " ", b, " expects ", b.back());
+
+  const c10::SymInt& columns = b[b.size() - 2];
+  TORCH_CHECK_VALUE(!call.bias.defined() || equal(call.bias.sym_sizes(), {columns}), "warpgemm.", names.op,
+                    ": bias has shape ", call.bias.sym_sizes(), ", but must be a vector of the output's ", columns,
+                    " columns");
+  if (call.c.defined()) check_broadcasts(call.c, names.c, call.output_sizes(), names.op);
+  if (call.residual.defined()) check_broadcasts(call.residual, "residual", call.output_sizes(), names.op);
+}
+
+Activation decode_activation(std::int64_t code) {
+  TORCH_CHECK_VALUE(code >= 0 && code < std::ssize(kActivationNames), "warpgemm: activation code ", code,
+                    " is unknown");
+  return static_cast<Activation>(code);
+}
+
+at::ScalarType decode_dtype(std::int64_t code) {
+  TORCH_CHECK_VALUE(code >= 0 && code < static_cast<int>(at::ScalarType::Undefined), "warpgemm: dtype code ", code,
+                    " is unknown");
+  return static_cast<at::ScalarType>(code);
+}
+
+template <class Result>
+Result dispatch(const char* name, const Call& call) {
+  using Signature =
+      Result(const Tensor&, const Tensor&, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&, double,
+             double, std::int64_t, std::int64_t, std::int64_t, std::int64_t);
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();  // one per Result
+  return op.call(call.a, call.b, if_defined(call.c), if_defined(call.bias), if_defined(call.residual), call.alpha,
+                 call.beta, code_of(call.activation), code_of(call.out_dtype), code_of(call.request.op_class),
+                 code_of(call.request.arch));
+}
+
+}  // namespace
+
+c10::SymDimVector Call::output_sizes() const {
+  c10::SymDimVector sizes(a.sym_sizes().begin(), a.sym_sizes().end());
+  sizes.back() = b.sym_size(-2);
+  return sizes;
+}
+
+void check(const Call& call, const Names& names) {
+  TORCH_CHECK_TYPE(is_real_float(call.a.scalar_type()) || call.a.is_complex(), "warpgemm.", names.op, ": ", names.a,
+                   " is ", dtype_name(call.a.scalar_type()), ", but its dtype must be float16, bfloat16, float32, ",
+                   "float64 or complex");
+  check_beside_a(call.b, names.b, false, call, names);
+  check_beside_a(call.bias, "bias", false, call, names);
+  check_beside_a(call.c, names.c, true, call, names);
+  check_beside_a(call.residual, "residual", true, call, names);
+  check_dtype(call.out_dtype, "out_dtype", true, call, names);
+  check_shapes(call, names);
+}
+
+void check(const BackwardCall& call) {
+  const char* op = "warpgemm._epilogue_backward: ";
+  const at::ScalarType incoming = call.incoming.scalar_type();
+  TORCH_CHECK_TYPE(is_real_float(call.dtype) && (incoming == call.dtype || incoming == at::kFloat), op, "incoming is ",
+                   dtype_name(incoming), ", and cannot give gradients of dtype ", dtype_name(call.dtype));
+  TORCH_CHECK_VALUE(call.incoming.dim() >= 1, op, "incoming must have at least one dimension");
+  if (call.activation == Activation::None) return;
+  const Tensor& saved = call.preactivation;
+  TORCH_CHECK_VALUE(saved.defined() && saved.scalar_type() == call.dtype && saved.device() == call.incoming.device() &&
+                        equal(saved.sym_sizes(), call.incoming.sym_sizes()),
+                    op, "preactivation must have dtype ", dtype_name(call.dtype),
+                    ", and the shape and device of incoming");
+}
+
+Activation parse_activation(std::optional<std::string_view> name, std::string_view op) {
+  if (!name) return Activation::None;
+  const auto* found = std::find(std::next(kActivationNames.begin()), kActivationNames.end(), *name);
+  TORCH_CHECK_VALUE(found != kActivationNames.end(), "warpgemm.", op, ": activation '", *name,
+                    "' is unknown; use None or one of ", listed(kActivationNames, 1));
+  return static_cast<Activation>(found - kActivationNames.begin());
+}
+
+OpClass parse_op_class(std::int64_t code, std::string_view op) {
+  TORCH_CHECK_VALUE(code >= 0 && code < std::ssize(kOpClassNames), "warpgemm.", op, ": op_class ", code,
+                    " is unknown; use None or an OpClass: ", listed(kOpClassNames, 0));
+  return static_cast<OpClass>(code);
+}
+
+Tensor dispatch_gemm(const Call& call) { return dispatch<Tensor>("warpgemm::_gemm", call); }
+
+TensorPair dispatch_gemm_saving(const Call& call) { return dispatch<TensorPair>("warpgemm::_gemm_saving", call); }
+
+TensorPair dispatch_epilogue_backward(const BackwardCall& call) {
+  using Signature = TensorPair(const Tensor&, const OptionalTensor&, std::int64_t, std::int64_t, bool, bool);
+  static const auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("warpgemm::_epilogue_backward", "").typed<Signature>();
+  return op.call(call.incoming, if_defined(call.preactivation), code_of(call.activation), code_of(call.dtype),
+                 call.wants_gradient, call.wants_bias_gradient);
+}
+
+plan::Request decode_request(std::int64_t op_class, std::int64_t arch) {
+  plan::Request request;
+  if (op_class != -1) request.op_class = parse_op_class(op_class, kPrivateNames.op);
+  if (arch != -1) {
+    TORCH_CHECK_VALUE(arch >= code_of(Arch::Sm50) && arch <= code_of(Arch::Sm120), "warpgemm: arch ", arch,
+                      " is unknown");
+    request.arch = static_cast<Arch>(arch);
+  }
+  return request;
+}
+
+Call decode(const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias,
+            const OptionalTensor& residual, double alpha, double beta, std::int64_t activation, std::int64_t out_dtype,
+            std::int64_t op_class, std::int64_t arch) {
+  Call call{.a = a,
+            .b = b,
+            .c = c.value_or(Tensor()),
+            .residual = residual.value_or(Tensor()),
+            .bias = bias.value_or(Tensor()),
+            .alpha = alpha,
+            .beta = beta,
+            .activation = decode_activation(activation),
+            .out_dtype = decode_dtype(out_dtype),
+            .request = decode_request(op_class, arch)};
+  check(call, kPrivateNames);
+  return call;
+}
+
+BackwardCall decode(const Tensor& incoming, const OptionalTensor& preactivation, std::int64_t activation,
+                    std::int64_t dtype, bool wants_gradient, bool wants_bias_gradient) {
+  BackwardCall call{.incoming = incoming,
+                    .preactivation = preactivation.value_or(Tensor()),
+                    .activation = decode_activation(activation),
+                    .dtype = decode_dtype(dtype),
+                    .wants_gradient = wants_gradient,
+                    .wants_bias_gradient = wants_bias_gradient};
+  check(call);
+  return call;
+}
+
+}  // namespace warpgemm::ops

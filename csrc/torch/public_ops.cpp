@@ -1,0 +1,163 @@
+// `linear` and `gemm`: they accept what F.linear and torch.matmul accept, autocast it, and reduce it to a Call.
+#include "public_ops.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/result_type.h>
+#include <torch/library.h>
+
+#include "reference.h"
+
+namespace warpgemm::ops {
+namespace {
+
+constexpr Names kLinear{.op = "linear", .a = "x", .b = "weight", .c = "bias"};
+constexpr Names kGemm{.op = "gemm", .a = "a", .b = "b", .c = "c"};
+
+// Done by the ops themselves, and not by a wrapper on the Autocast keys alone, since torch.func and `explain` reach
+// them without passing those keys.
+Tensor autocast(const OptionalTensor& tensor) {
+  if (!tensor || !tensor->defined()) return {};
+  const c10::DeviceType device = tensor->device().type();
+  if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device)) return *tensor;
+  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), *tensor, device);
+}
+
+void check_not_scalar(const Tensor& tensor, std::string_view name, const Names& names) {
+  TORCH_CHECK_VALUE(tensor.dim() >= 1, "warpgemm.", names.op, ": ", name, " must have at least one dimension");
+}
+
+// A bias of one element stands for a row of them.
+Tensor as_row(const Tensor& bias, const c10::SymInt& columns) {
+  const bool single = bias.defined() && bias.dim() <= 1 && TORCH_GUARD_OR_FALSE(bias.sym_numel().sym_eq(1));
+  return single ? bias.expand_symint({columns}) : bias;
+}
+
+// Gives an addend that broadcasts to the result the dimension that a vector operand has removed from that result.
+Tensor with_dimension(const Tensor& addend, std::int64_t dimension) {
+  return addend.defined() && addend.dim() >= -dimension - 1 ? addend.unsqueeze(dimension) : addend;
+}
+
+plan::Request request_for(std::optional<std::int64_t> op_class, const Names& names) {
+  if (!op_class) return {};
+  const OpClass parsed = parse_op_class(*op_class, names.op);
+  TORCH_CHECK_VALUE(parsed != OpClass::SparseTensorOp, "warpgemm.", names.op,
+                    ": op_class SparseTensorOp cannot multiply dense operands; use TensorOp");
+  return {.op_class = parsed};
+}
+
+// Complex gradients need conjugates, which ATen's own formulas have.
+Tensor run(const Call& call) { return call.a.is_complex() ? reference::gemm(call) : dispatch_gemm(call); }
+
+Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
+              std::optional<std::string_view> activation, std::optional<at::ScalarType> out_dtype,
+              std::optional<std::int64_t> op_class) {
+  if (!is_dense(x) || !is_dense(weight)) {
+    Tensor y = reference::activate(at::linear(x, weight, bias), parse_activation(activation, kLinear.op));
+    if (residual) y = y.add(*residual);
+    return out_dtype ? y.to(*out_dtype) : y;
+  }
+  const Tensor y = run(linear_call(x, weight, bias, residual, activation, out_dtype, op_class));
+  return weight.dim() == 1 ? y.squeeze(-1) : y;
+}
+
+// Expands the batch dimensions of a [..., M, K] and b [..., N, K] to their common shape.
+void broadcast_batches(Call& call) {
+  const auto batch = [](const Tensor& tensor) { return tensor.sym_sizes().slice(0, tensor.dim() - 2); };
+  c10::SymDimVector common;
+  try {
+    common = at::infer_size_symdimvector(batch(call.a), batch(call.b));
+  } catch (const c10::Error&) {
+    TORCH_CHECK_VALUE(false, "warpgemm.gemm: the batch dimensions of a, ", batch(call.a), ", and of b, ", batch(call.b),
+                      ", do not broadcast");
+  }
+  for (Tensor* operand : {&call.a, &call.b}) {
+    c10::SymDimVector sizes = common;
+    sizes.append({operand->sym_size(-2), operand->sym_size(-1)});
+    *operand = operand->expand_symint(sizes);
+  }
+}
+
+Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias, double alpha,
+            double beta, std::optional<std::string_view> activation, std::optional<at::ScalarType> out_dtype,
+            std::optional<std::int64_t> op_class) {
+  check_not_scalar(a, kGemm.a, kGemm);
+  check_not_scalar(b, kGemm.b, kGemm);
+  TORCH_CHECK_TYPE(is_dense(a) && is_dense(b), "warpgemm.gemm: ", is_dense(a) ? "b" : "a", " must be a dense tensor");
+  const c10::SymInt depth = b.sym_size(b.dim() == 1 ? -1 : -2);
+  TORCH_CHECK_VALUE(a.sym_size(-1).sym_eq(depth).expect_true(__FILE__, __LINE__), "warpgemm.gemm: a ", a.sym_sizes(),
+                    " has ", a.sym_size(-1), " columns, but b ", b.sym_sizes(), " has ", depth, " rows");
+
+  Call call{.a = autocast(a),
+            .b = b.dim() == 1 ? autocast(b).unsqueeze(0) : autocast(b).mT(),
+            .c = autocast(c),
+            .alpha = alpha,
+            .beta = beta,
+            .activation = parse_activation(activation, kGemm.op),
+            .request = request_for(op_class, kGemm)};
+  call.bias = as_row(autocast(bias), call.b.sym_size(-2));
+  call.out_dtype = out_dtype.value_or(call.a.scalar_type());
+
+  // As in torch.matmul, a vector is a matrix of one row or column that the result does not keep.
+  const bool drops_column = b.dim() == 1;
+  const bool drops_row = a.dim() == 1 && b.dim() > 2;
+  if (drops_column) call.c = with_dimension(call.c, -1);
+  if (drops_row) {
+    call.a = call.a.unsqueeze(0);
+    call.c = with_dimension(call.c, -2);
+  }
+  if (b.dim() > 2) broadcast_batches(call);
+  check(call, kGemm);
+
+  const Tensor y = run(call);
+  if (drops_row) return y.squeeze(-2);
+  return drops_column ? y.squeeze(-1) : y;
+}
+
+void register_public_ops(torch::Library& library) {
+  library.impl("linear", TORCH_FN(linear));
+  library.impl("gemm", TORCH_FN(gemm));
+}
+
+}  // namespace
+
+Call linear_call(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
+                 std::optional<std::string_view> activation, std::optional<at::ScalarType> out_dtype,
+                 std::optional<std::int64_t> op_class) {
+  check_not_scalar(x, kLinear.a, kLinear);
+  TORCH_CHECK_VALUE(weight.dim() == 1 || weight.dim() == 2, "warpgemm.linear: weight has shape ", weight.sym_sizes(),
+                    ", but must be [out_features, in_features] or [in_features]");
+
+  // The residual is not autocast: it promotes the result, as the sum does in eager PyTorch.
+  Call call{.a = autocast(x),
+            .b = weight.dim() == 1 ? autocast(weight).unsqueeze(0) : autocast(weight),
+            .residual = residual.value_or(Tensor()),
+            .activation = parse_activation(activation, kLinear.op),
+            .request = request_for(op_class, kLinear)};
+  at::ScalarType result = call.a.scalar_type();
+  const at::ScalarType other = call.residual.defined() ? call.residual.scalar_type() : result;
+  if (other != result && is_real_float(other) && is_real_float(result)) {
+    result = at::result_type(call.a, call.residual);
+    call.residual = call.residual.to(result);
+  }
+  call.out_dtype = out_dtype.value_or(result);
+
+  // F.linear takes any bias that broadcasts to its result. One that is not a row is added as `c`.
+  const Tensor addend = autocast(bias);
+  const bool is_row = !addend.defined() || addend.dim() < weight.dim();
+  (is_row ? call.bias : call.c) = is_row ? as_row(addend, call.b.sym_size(0)) : addend;
+  if (weight.dim() == 1) {
+    call.c = with_dimension(call.c, -1);
+    call.residual = with_dimension(call.residual, -1);
+  }
+  check(call, kLinear);
+  return call;
+}
+
+TORCH_LIBRARY_IMPL(warpgemm, CompositeImplicitAutograd, library) { register_public_ops(library); }
+TORCH_LIBRARY_IMPL(warpgemm, AutocastCPU, library) { register_public_ops(library); }
+TORCH_LIBRARY_IMPL(warpgemm, AutocastCUDA, library) { register_public_ops(library); }
+TORCH_LIBRARY_IMPL(warpgemm, FuncTorchDynamicLayerFrontMode, library) { register_public_ops(library); }
+
+}  // namespace warpgemm::ops

@@ -1,0 +1,15 @@
+// The one definition of the ops in plain, differentiable ATen calls. It serves the CPU and other devices, dtypes and
+// GPUs that have no kernel, torch.func, forward-mode AD and double backward.
+#pragma once
+
+#include "call.h"
+
+namespace warpgemm::ops::reference {
+
+Tensor activate(const Tensor& x, Activation activation);
+
+Tensor gemm(const Call& call);
+TensorPair gemm_saving(const Call& call);
+TensorPair epilogue_backward(const BackwardCall& call);
+
+}  // namespace warpgemm::ops::reference

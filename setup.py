@@ -1,0 +1,81 @@
+"""Builds libwarpgemm.so, which holds the kernels and ops, and the Python module _C beside it."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from setuptools import Extension, setup
+
+ROOT = Path(__file__).resolve().parent
+sys.path.insert(0, str(ROOT))
+
+from buildsupport import targets, toolkit  # noqa: E402
+
+# torch.utils.cpp_extension reads CUDA_HOME as it is imported, and looks for ninja on the PATH.
+os.environ["CUDA_HOME"] = str(toolkit.require())
+os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+os.environ.setdefault("MAX_JOBS", str(len(os.sched_getaffinity(0))))
+
+from torch.utils import cpp_extension  # noqa: E402
+
+BINDINGS = "csrc/torch/python.cpp"
+
+
+def files(*patterns: str) -> list[str]:
+    """Relative to the root, as setuptools wants them."""
+    return sorted(str(path.relative_to(ROOT)) for pattern in patterns for path in ROOT.glob(pattern))
+
+
+def chosen_targets() -> targets.Targets:
+    """What TORCH_CUDA_ARCH_LIST asks for; the GPUs are queried only if it is empty."""
+    present = (torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count()))
+    try:
+        return targets.choose(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), present)
+    except ValueError as error:
+        sys.exit(str(error))
+
+
+def extensions() -> list[Extension]:
+    """The library first, since the module links to it."""
+    chosen = chosen_targets()
+    host = ["-std=c++20", "-O2", "-g0", "-DAT_PER_OPERATOR_HEADERS", *chosen.host_flags()]
+    device = ["-std=c++20", "-O3", "--compress-mode=size", *chosen.nvcc_flags()]
+    includes = [str(ROOT / "csrc"), str(ROOT / "csrc" / "include")]
+
+    library = cpp_extension.CUDAExtension(
+        "warpgemm.libwarpgemm",
+        [name for name in files("csrc/kernels/*.cu", "csrc/*/*.cpp") if name != BINDINGS],
+        include_dirs=list(includes),
+        extra_compile_args={"cxx": list(host), "nvcc": device},
+        extra_link_args=["-Wl,-soname,libwarpgemm.so", "-s"],
+    )
+    library.libraries.remove("torch_python")
+    module = cpp_extension.CUDAExtension(
+        "warpgemm._C",
+        [BINDINGS],
+        include_dirs=list(includes),
+        libraries=["warpgemm"],
+        extra_compile_args={"cxx": [*host, "-fvisibility=hidden"]},
+        extra_link_args=["-Wl,-rpath,$ORIGIN", "-s"],
+    )
+    for extension in (library, module):
+        # NVIDIA's wheels have the runtime only under its versioned name.
+        extension.libraries[extension.libraries.index("cudart")] = f":libcudart.so.{toolkit.cuda_major()}"
+    return [library, module]
+
+
+class Build(cpp_extension.BuildExtension):
+    """Leaves it to ninja, which also sees headers and flags, to decide what is out of date."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args, no_python_abi_suffix=True)
+
+    def build_extension(self, ext: Extension) -> None:
+        """Builds one extension, with the library on the linker's path."""
+        self.force = True
+        ext.library_dirs.append(str(Path(self.build_lib) / "warpgemm"))
+        super().build_extension(ext)
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": Build})

@@ -1,0 +1,52 @@
+import enum
+
+import torch
+
+class OpClass(enum.IntEnum):
+    Simt = 0
+    TensorOp = 1
+    WmmaTensorOp = 2
+    SparseTensorOp = 3
+
+class Arch(enum.IntEnum):
+    Sm50 = 50
+    Sm60 = 60
+    Sm61 = 61
+    Sm70 = 70
+    Sm72 = 72
+    Sm75 = 75
+    Sm80 = 80
+    Sm86 = 86
+    Sm89 = 89
+    Sm90 = 90
+    Sm100 = 100
+    Sm120 = 120
+
+class Plan:
+    @property
+    def kernel(self) -> str | None: ...
+    @property
+    def op_class(self) -> OpClass | None: ...
+    @property
+    def arch(self) -> Arch | None: ...
+    @property
+    def tile(self) -> tuple[int, int, int] | None: ...
+    @property
+    def instruction(self) -> str: ...
+    @property
+    def reason(self) -> str: ...
+
+_ACTIVATIONS: tuple[str, ...]
+
+def _explain(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    activation: str | None,
+    out_dtype: torch.dtype | None,
+    op_class: int | None,
+    by_subclass: bool,
+    /,
+) -> Plan: ...
+def _build_targets() -> list[tuple[int, bool]]: ...

@@ -1,0 +1,99 @@
+"""The functions: thin typed wrappers on the ops in `torch.ops.warpgemm`."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from warpgemm import _native
+from warpgemm._native import OpClass, Plan
+
+_linear: Callable[..., Tensor] = torch.ops.warpgemm.linear.default
+_gemm: Callable[..., Tensor] = torch.ops.warpgemm.gemm.default
+_activate: Callable[[Tensor, str], Tensor] = torch.ops.warpgemm._activate.default
+
+# Tensors as they are, and as tracing presents them. Any other subclass knows F.linear, but not our ops.
+_PLAIN = (Tensor, torch.nn.Parameter, type(None), FakeTensor, FunctionalTensor)
+
+
+def _has_subclass(*tensors: Tensor | None) -> bool:
+    for tensor in tensors:  # noqa: SIM110 - cheaper than a generator, on the hot path
+        if type(tensor) not in _PLAIN and isinstance(tensor, Tensor):
+            return True
+    return False
+
+
+def _code(op_class: OpClass | None) -> int | None:
+    """A traced graph holds a plain int. Anything but an OpClass is left for the op to refuse by name."""
+    return int(op_class) if isinstance(op_class, OpClass) else op_class
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    op_class: OpClass | None = None,
+) -> Tensor:
+    """Computes `activation(x @ weight.T + bias) + residual` in one kernel, differentiably.
+
+    Args:
+        x: `[..., in_features]`, with any strides.
+        weight: `[out_features, in_features]`, of the dtype of `x`.
+        bias: `[out_features]`, or whatever else `F.linear` would broadcast.
+        activation: None, "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid" or "tanh".
+        residual: Broadcasts to the result. A float32 one promotes a 16-bit result, as `+` does.
+        out_dtype: The dtype of `x`, or float32 beside 16-bit operands.
+        op_class: Insists on a family of GPU kernels, and raises if none of them can run.
+    """
+    if _has_subclass(x, weight, bias, residual):
+        y = F.linear(x, weight, bias)
+        y = y if activation is None else _activate(y, activation)
+        y = y if residual is None else y + residual
+        return y if out_dtype is None else y.to(out_dtype)
+    if activation is None and out_dtype is None and op_class is None:
+        return _linear(x, weight, bias, residual)  # keywords are the slow way into the dispatcher
+    return _linear(x, weight, bias, residual, activation=activation, out_dtype=out_dtype, op_class=_code(op_class))
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    op_class: OpClass | None = None,
+) -> Tensor:
+    """Computes `activation(alpha * a @ b + beta * c + bias)`, batched and broadcast as `torch.matmul`.
+
+    `c` broadcasts to the result, may be float32 beside 16-bit operands, and is ignored, NaN included, if `beta` is 0.
+    `bias` has one element for each column. The other arguments are as for `linear`.
+    """
+    return _gemm(
+        a, b, c, bias, alpha=alpha, beta=beta, activation=activation, out_dtype=out_dtype, op_class=_code(op_class)
+    )
+
+
+def explain(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    op_class: OpClass | None = None,
+) -> Plan:
+    """Says which kernel `linear` runs for these arguments under the current autocast state, and why."""
+    by_subclass = _has_subclass(x, weight, bias, residual)
+    return _native.explain(x, weight, bias, residual, activation, out_dtype, _code(op_class), by_subclass)

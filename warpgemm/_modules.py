@@ -1,0 +1,73 @@
+"""The modules."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from warpgemm._functional import linear
+from warpgemm._level import costs_speed
+from warpgemm._native import ACTIVATIONS
+
+
+class Linear(nn.Linear):
+    """`nn.Linear` on warpgemm's kernels: the same constructor, parameters and meaning."""
+
+    # Set on an instance by `convert`, which must never cost speed. A layer that the user names always uses our ops.
+    _only_where_level = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Computes `input @ weight.T + bias`."""
+        weight = self.weight
+        if self._only_where_level and costs_speed(weight):
+            return F.linear(input, weight, self.bias)
+        return linear(input, weight, self.bias)
+
+
+class FusedLinear(nn.Module):
+    """`activation(x @ weight.T + bias) + residual` in one kernel, with the parameters of an `nn.Linear`.
+
+    It is deliberately not an `nn.Linear`: an adapter such as LoRA would add its term after the activation.
+    """
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+    ) -> None:
+        super().__init__()
+        if activation is not None and activation not in ACTIVATIONS:
+            raise ValueError(
+                f"warpgemm.FusedLinear: activation {activation!r} is unknown; "
+                f"use None or one of {', '.join(ACTIVATIONS)}"
+            )
+        self.in_features = in_features
+        self.out_features = out_features
+        self.activation = activation
+        self.weight = nn.Parameter(torch.empty(out_features, in_features, device=device, dtype=dtype))
+        self.register_parameter(
+            "bias", nn.Parameter(torch.empty(out_features, device=device, dtype=dtype)) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Initialises as `nn.Linear` does, drawing the same random numbers."""
+        nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Computes `activation(x @ weight.T + bias) + residual`."""
+        return linear(x, self.weight, self.bias, activation=self.activation, residual=residual)
+
+    def extra_repr(self) -> str:
+        """The constructor's arguments."""
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
+            f"activation={self.activation!r}"
+        )

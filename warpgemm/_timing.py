@@ -1,0 +1,50 @@
+"""Side-by-side timing, for the demo and the benchmarks."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Work = Callable[[], object]
+
+
+def captured(work: Work) -> Work:
+    """`work` as a CUDA graph, so that replaying it costs the host next to nothing."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        work()  # loads kernels, and lets libraries set themselves up, outside the capture
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
+def _gpu_seconds(work: Work) -> float:
+    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    work()  # the GPU is busy, and at this contender's clock, when the timed run begins
+    start.record()
+    work()
+    stop.record()
+    stop.synchronize()
+    return float(start.elapsed_time(stop)) / 1e3
+
+
+def _cpu_seconds(work: Work) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def race(contenders: Mapping[str, Work], *, on_gpu: bool = True, rounds: int = 9) -> dict[str, float]:
+    """The median seconds of each. They take turns, in rotating order, since a GPU's clock follows its heat."""
+    measure = _gpu_seconds if on_gpu else _cpu_seconds
+    names = list(contenders)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds + 1):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            times[name].append(measure(contenders[name]))
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}  # the first round warms up
