@@ -1,0 +1,58 @@
+# make demo | test | bench | lint | build | clean
+#
+# Each creates .venv and installs what it needs. With PYTHON=/path/to/python it uses that environment as it is, with no
+# network. ARGS=... goes to the demo, to pytest or to the benchmarks.
+
+ifeq ($(origin PYTHON),undefined)
+PYTHON := .venv/bin/python
+ENVIRONMENT := .venv/test.installed
+LINTERS := .venv/lint.installed
+INSTALL_NVCC := --install
+endif
+
+# Asked once, when first needed: by then the environment exists.
+TOOLKIT = $(eval TOOLKIT := $$(shell "$(PYTHON)" buildsupport/toolkit.py))$(TOOLKIT)
+SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu')
+NATIVE_TESTS := $(patsubst tests/native/%.cu,build/tests/%,$(wildcard tests/native/*.cu))
+HEADERS := $(shell find csrc/include csrc/kernels -name '*.h' -o -name '*.cuh')
+
+.PHONY: demo test bench lint build clean
+.DELETE_ON_ERROR:
+
+demo: build
+	"$(PYTHON)" -m warpgemm $(ARGS)
+
+test: build $(NATIVE_TESTS)
+	"$(PYTHON)" -m pytest $(ARGS)
+
+bench: build
+	"$(PYTHON)" -m benchmarks $(ARGS)
+
+build: $(ENVIRONMENT)
+	@"$(PYTHON)" buildsupport/toolkit.py $(INSTALL_NVCC)
+	"$(PYTHON)" setup.py --quiet build_ext --inplace
+
+lint: $(LINTERS)
+	"$(PYTHON)" -m ruff check .
+	"$(PYTHON)" -m ruff format --check .
+	"$(PYTHON)" -m mypy
+	PATH="$$(dirname "$(PYTHON)"):$$PATH" clang-format --dry-run --Werror $(SOURCES)
+	"$(PYTHON)" -m buildsupport.tidy
+
+clean:
+	rm -rf build warpgemm/*.so
+
+# Torch-free programs. The stress test needs sm_90a; the others run on the host.
+build/tests/%: tests/native/%.cu $(HEADERS) | build
+	@mkdir -p $(@D)
+	"$(TOOLKIT)/bin/nvcc" -std=c++20 -O2 --expt-relaxed-constexpr -gencode=arch=compute_90a,code=sm_90a \
+	  -Icsrc -Icsrc/include -L"$(TOOLKIT)/lib" $< -o $@
+
+.venv/bin/pip:
+	python3 -m venv .venv
+
+.venv/%.installed: requirements/%.txt | .venv/bin/pip
+	.venv/bin/python -m pip install -r $<
+	@touch $@
+
+.venv/lint.installed: | .venv/test.installed

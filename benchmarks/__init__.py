@@ -1,0 +1,1 @@
+"""Times warpgemm beside PyTorch on a GPU: `python -m benchmarks --help`."""

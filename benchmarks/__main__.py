@@ -1,0 +1,46 @@
+"""Times warpgemm beside PyTorch, and writes results.json, results.md and results.png."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks import report, suites
+from benchmarks.measure import Result, measure
+
+
+def main() -> None:
+    """What has been measured is written even if the run is interrupted."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(suites.NAMES)} (default: all)")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="the folder to write (default: results)")
+    parser.add_argument("--autotune", action="store_true", help="also show torch.compile's max-autotune; slow")
+    options = parser.parse_args()
+    try:
+        cases = [case for name in options.suites or suites.NAMES for case in suites.cases(name, options.autotune)]
+    except ValueError as error:
+        parser.error(str(error))
+    if not torch.cuda.is_available():
+        sys.exit("the benchmarks need a GPU, and none was found")
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--out: {error}")
+
+    torch.manual_seed(0)
+    results: list[Result] = []
+    try:
+        for number, case in enumerate(cases, 1):
+            results.append(measure(case))
+            print(
+                f"[{number}/{len(cases)}] {case.suite}, {case.work} {case.size}: {results[-1].ratio:.2f}x", flush=True
+            )
+    finally:
+        if results:
+            report.write(results, f"{torch.cuda.get_device_name()}, torch {torch.__version__}", options.out)
+            print(f"\n{report.summary(results)}\n\nWritten to {options.out}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Checks and times one case."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.suites import Case, Function, Size
+from warpgemm._timing import captured, race
+
+HOST_CALLS = 200  # few enough that the launch queue never fills and blocks the host
+
+
+@dataclass
+class Result:
+    """Microseconds a call for each contender, ours under "warpgemm"."""
+
+    suite: str
+    work: str
+    size: Size
+    microseconds: dict[str, float]
+    ratio: float
+
+
+def _operands(case: Case) -> list[Tensor]:
+    return [
+        torch.empty(shape, device="cuda", dtype=case.dtype).normal_(0, deviation).requires_grad_(case.with_grad)
+        for shape, deviation in case.operands
+    ]
+
+
+def check(case: Case, contenders: dict[str, Function], operands: Sequence[Tensor]) -> None:
+    """Compares each contender with the first peer on the same operands in fp32."""
+    exact = next(iter(case.peers.values()))(*(operand.float() for operand in operands))
+    for name, function in contenders.items():
+        if name not in case.inexact:
+            error = float(((function(*operands).float() - exact).norm() / exact.norm()).detach())
+            if not error < 2 * torch.finfo(case.dtype).eps:
+                raise RuntimeError(f"{name} is wrong at {case.size}, {case.work}: relative error {error:.1e}")
+
+
+def _call_on_each(function: Function, sets: Sequence[Sequence[Tensor]]) -> None:
+    for operands in sets:
+        function(*operands)
+
+
+def measure(case: Case) -> Result:
+    """GPU time comes from graph replays over operands that together are four times L2; host time from eager calls."""
+    torch.compiler.reset()  # else the compiled peers would reach the recompile limit, and quietly run eagerly
+    contenders = {"warpgemm": case.ours, **case.peers, **case.beside}
+    first = _operands(case)
+    check(case, contenders, first)
+    if case.times_host:
+        sets = [first] * HOST_CALLS
+        seconds = race({name: partial(_call_on_each, f, sets) for name, f in contenders.items()}, on_gpu=False)
+    else:
+        l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+        sets = [first] + [_operands(case) for _ in range(max(1, 4 * l2_bytes // sum(t.nbytes for t in first)))]
+        seconds = race({name: captured(partial(_call_on_each, f, sets)) for name, f in contenders.items()})
+    microseconds = {name: total * 1e6 / len(sets) for name, total in seconds.items()}
+    ratio = min(microseconds[name] for name in case.peers) / microseconds["warpgemm"]
+    return Result(case.suite, case.work, case.size, microseconds, ratio)

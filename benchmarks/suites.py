@@ -1,0 +1,92 @@
+"""What is timed: each suite's shapes, and who competes on them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import warpgemm as wg
+
+Function = Callable[..., Tensor]
+Size = tuple[int, int, int]  # a layer's (M, N, K)
+
+# (N, K) of Llama-3-8B's layers, and of those that BERT, GPT-2 and ViT base share.
+LAYERS = [(6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336), (2304, 768), (3072, 768), (768, 3072)]
+ROWS = {"decode": (1, 16, 64), "mid": (128, 256, 512, 1024), "large": (2048, 4096, 8192)}
+ODD = [(4096, 50257, 768), (4096, 768, 50257), (4096, 2730, 1024), (4096, 1024, 2730), (4095, 4097, 4099)]
+GELU = [(16384, 3072, 768), (8192, 4096, 1024), (4096, 16384, 4096)]
+NAMES = (*ROWS, "odd", "dtypes", "gelu", "host")
+
+
+@dataclass
+class Case:
+    """One row of the results. The ratio is the fastest peer's time over ours."""
+
+    suite: str
+    work: str
+    size: Size
+    operands: Sequence[tuple[tuple[int, ...], float]]  # the shape and standard deviation of each
+    ours: Function
+    peers: dict[str, Function]
+    beside: dict[str, Function] = field(default_factory=dict)  # shown, but not part of the ratio
+    inexact: tuple[str, ...] = ()  # of those, the ones that compute something else
+    dtype: torch.dtype = torch.bfloat16
+    times_host: bool = False
+    with_grad: bool = False
+
+
+def _autotuned(function: Function, wanted: bool) -> dict[str, Function]:
+    # The harness captures its own graphs.
+    return {"max-autotune": torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False)} if wanted else {}
+
+
+def _products(suite: str, size: Size, autotune: bool, dtype: torch.dtype = torch.bfloat16) -> Iterator[Case]:
+    """The three products of a layer in training."""
+    m, n, k = size
+    x, weight, gradient = ((m, k), 1.0), ((n, k), k**-0.5), ((m, n), 1.0)
+    beside = _autotuned(lambda x, w: F.linear(x, w), autotune)
+    yield Case(suite, "forward", size, (x, weight), wg.linear, {"cuBLAS": F.linear}, beside, dtype=dtype)
+    yield Case(suite, "input gradient", size, (gradient, weight), wg.gemm, {"cuBLAS": torch.mm}, dtype=dtype)
+    peers: dict[str, Function] = {"cuBLAS": lambda dy, x: dy.T @ x}
+    yield Case(suite, "weight gradient", size, (gradient, x), lambda dy, x: wg.gemm(dy.T, x), peers, dtype=dtype)
+
+
+def _eager_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.gelu(F.linear(x, weight, bias))
+
+
+def _gelu(suite: str, work: str, size: Size) -> Case:
+    m, n, k = size
+    operands = (((m, k), 1.0), ((n, k), k**-0.5), ((n,), 1.0))
+    return Case(
+        suite, work, size, operands, lambda x, w, b: wg.linear(x, w, b, activation="gelu"), {"eager": _eager_gelu}
+    )
+
+
+def cases(suite: str, autotune: bool = False) -> Iterator[Case]:
+    """`autotune` adds `torch.compile(mode="max-autotune")` beside each forward pass."""
+    if suite in ROWS or suite == "odd":
+        for size in ODD if suite == "odd" else [(m, n, k) for m in ROWS[suite] for n, k in LAYERS]:
+            yield from _products(suite, size, autotune)
+    elif suite == "dtypes":
+        yield from _products(suite, (4096, 4096, 4096), autotune, torch.float16)
+    elif suite == "gelu":
+        for size in GELU:
+            case = _gelu(suite, "forward", size)
+            case.peers["torch.compile"] = torch.compile(_eager_gelu, dynamic=False)
+            case.beside = {
+                "_addmm_activation": lambda x, w, b: torch._addmm_activation(b, x, w.T, use_gelu=True),
+                "bare cuBLAS": lambda x, w, b: F.linear(x, w),
+                **_autotuned(_eager_gelu, autotune),
+            }
+            case.inexact = ("bare cuBLAS",)
+            yield case
+    elif suite == "host":
+        for with_grad in (False, True):
+            case = _gelu(suite, "with grad" if with_grad else "without grad", (8, 256, 256))
+            case.times_host, case.with_grad = True, with_grad
+            yield case
+    else:
+        raise ValueError(f"suite {suite!r} is unknown; the suites are {', '.join(NAMES)}")

@@ -1,0 +1,33 @@
+"""Runs a test on each device, and skips what needs a GPU where there is none."""
+
+import os
+
+# The compile caches do not notice a changed backward in C++.
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+
+import pytest
+import torch
+
+from warpgemm import _C
+
+
+def capability():
+    return torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and capability() < (8, 0):
+        pytest.skip("needs a GPU of compute capability 8.0 or more")
+    if item.get_closest_marker("hopper") and (capability() != (9, 0) or (90, False) not in _C._build_targets()):
+        pytest.skip("needs a Hopper GPU, and a build for it")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,247 @@
+// What can be checked of the kernels' layers without a GPU. With no argument it lists its tests; with one it runs it.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <set>
+#include <string>
+#include <tuple>
+
+#include "warpgemm/core/layout.h"
+#include "warpgemm/epilogue/activation.h"
+#include "warpgemm/epilogue/walk.h"
+#include "warpgemm/kernel/pipeline.cuh"
+#include "warpgemm/kernel/scheduler.h"
+#include "warpgemm/warp/mma_sync_tile.cuh"
+
+using namespace warpgemm;
+
+#define CHECK(...)                                                       \
+  if (!(__VA_ARGS__)) {                                                  \
+    std::printf("%s:%d: false: %s\n", __FILE__, __LINE__, #__VA_ARGS__); \
+    std::exit(1);                                                        \
+  }
+
+namespace {
+
+template <int RowBytes>
+void swizzle_spreads_a_column_over_all_banks() {
+  for (int first = 0; first < 64; first += 8) {
+    for (int chunk = 0; chunk < RowBytes / 16; ++chunk) {
+      std::set<int> banks;
+      for (int row = first; row < first + 8; ++row) {
+        const int offset = swizzle<RowBytes>(row * RowBytes + chunk * 16);
+        CHECK(offset / RowBytes == row);
+        banks.insert(offset % 128 / 16);
+      }
+      CHECK(banks.size() == 8);
+    }
+  }
+}
+
+// The patterns of the PTX ISA's figures: a chunk's index is XORed with its 128-byte line's.
+void swizzle_matches_the_hardware_patterns() {
+  CHECK(swizzle<128>(1 * 128 + 0) == 1 * 128 + 16 && swizzle<128>(5 * 128 + 3 * 16 + 2) == 5 * 128 + 6 * 16 + 2);
+  CHECK(swizzle<128>(8 * 128) == 8 * 128);
+  CHECK(swizzle<64>(1 * 64) == 1 * 64 && swizzle<64>(2 * 64) == 2 * 64 + 16 && swizzle<64>(7 * 64 + 16) == 7 * 64 + 32);
+}
+
+template <class Layout>
+void layout_gives_each_element_its_own_place() {
+  std::set<int> offsets;
+  for (int row = 0; row < Layout::kRows; ++row) {
+    for (int k = 0; k < Layout::kDepth; ++k) offsets.insert(Layout::offset(row, k));
+  }
+  CHECK(offsets.size() == Layout::kRows * Layout::kDepth && *offsets.begin() == 0);
+  CHECK(*offsets.rbegin() == Layout::kBytes - Layout::kElementBytes);
+}
+
+// Plays ldmatrix on the addresses that a warp tile gives, and checks what each lane receives against the fragment
+// layout of mma.sync m16n8k16.
+template <Major MajorDimension, int WarpSide>
+void ldmatrix_delivers_the_instructions_fragments() {
+  using Layout = OperandLayout<128, MajorDimension>;
+  using Policy = warp::MmaSyncPolicy<arch::MmaSync<Shape<16, 8, 16>, Float16>>;
+  using Tile = warp::MmaSyncTile<Shape<WarpSide, WarpSide>, Policy, Layout, Layout>;
+  for (int origin = 0; origin < 128; origin += WarpSide) {
+    for (int i = 0; i < WarpSide / 16 * Tile::kSlices * 32 * 4 * 2; ++i) {
+      const int half = i % 2, matrix = i / 2 % 4, lane = i / 8 % 32, slice = i / 256 % 4, block = i / 1024;
+      const int pair = lane % 4 * 2 + half;
+      const int line = MajorDimension == Major::K ? lane / 4 : pair,
+                along = MajorDimension == Major::K ? pair : lane / 4;
+      const Tile addressing(origin, origin, matrix * 8 + line);
+      const int row = origin + block * 16 + lane / 4, k = slice * 16 + pair;
+      CHECK(addressing.offset_a(block, slice) + along * 2 == Layout::offset(row + matrix % 2 * 8, k + matrix / 2 * 8));
+      CHECK(addressing.offset_b(block, slice) + along * 2 == Layout::offset(row + matrix / 2 * 8, k + matrix % 2 * 8));
+    }
+  }
+}
+
+// Fills each lane's sums with their own coordinates, and walks them as the epilogue does.
+template <int Strips, int Columns, int StripStride, int PieceColumns>
+void walk_finds_every_sum_where_it_belongs() {
+  using Accumulator = warp::Accumulator<Strips, Columns, StripStride>;
+  using Walk = epilogue::StripWalk<Accumulator, PieceColumns>;
+  using Piece = typename Walk::Piece;
+  std::set<float> seen;
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    Accumulator sum;
+    for (int strip = 0; strip < Strips; ++strip) {
+      for (int i = 0; i < Columns / 2; ++i) {
+        const int row = strip * StripStride + (lane >> 2) + (i & 2 ? 8 : 0),
+                  column = (i >> 2) * 8 + (lane & 3) * 2 + (i & 1);
+        sum.strips[strip].values[i] = static_cast<float>(row * 1000 + column);
+      }
+    }
+    for (int index = 0; index < Walk::kPieces; ++index) {
+      Piece piece;
+      Walk::copy_piece(piece, sum, index);
+      for (int i = 0; i < Piece::kValues; ++i) {
+        const Position at = Walk::position({}, index).moved(Piece::row(lane, i), Piece::column(lane, i));
+        CHECK(piece.values[i] == static_cast<float>(at.row * 1000 + at.column));
+        seen.insert(piece.values[i]);
+      }
+    }
+  }
+  CHECK(seen.size() == Strips * 16 * Columns);
+}
+
+void scheduler_visits_every_tile_once() {
+  for (const int band : {1, 3, 8}) {
+    for (int i = 0; i < 3 * 20 * 7; ++i) {
+      const int batch = i % 3, rows = i / 3 % 20, columns = i / 60;
+      const Extent output{batch, std::max(rows * 128 - 5, 0), columns * 192};
+      const kernel::TileOrder<Shape<128, 192>> order(output, band);
+      std::set<std::tuple<int, int, int>> seen;
+      for (int index = 0; index < order.count(); ++index) {
+        const Position at = order[index];
+        CHECK(at.batch < batch && at.row < output.rows && at.column < output.columns);
+        CHECK(at.row % 128 == 0 && at.column % 192 == 0);
+        seen.insert({at.batch, at.row, at.column});
+      }
+      CHECK(order.count() == batch * rows * columns && std::ssize(seen) == order.count());
+    }
+  }
+}
+
+void scheduler_keeps_a_wave_compact() {
+  const kernel::TileOrder<Shape<256, 256>> order({1, 16384, 16384}, 8);
+  for (int first = 0; first + 64 <= order.count(); first += 64) {
+    std::set<int> rows, columns;
+    for (int index = first; index < first + 64; ++index) {
+      rows.insert(order[index].row);
+      columns.insert(order[index].column);
+    }
+    CHECK(rows.size() == 8 && columns.size() == 8);
+  }
+}
+
+void scheduler_reaches_the_largest_sizes() {
+  using Order = kernel::TileOrder<Shape<64, 64>>;
+  const int largest = static_cast<int>(kMaxExtent);
+  for (const Extent output : {Extent{1, largest, 1}, Extent{1, 1, largest}, Extent{largest, 1, 1}}) {
+    CHECK(Order::can_number(output));
+    const Order order(output, 32);
+    const Position last = order[order.count() - 1];
+    CHECK(last.batch == output.batch - 1 && last.row + 64 >= output.rows && last.column + 64 >= output.columns);
+  }
+  CHECK(!Order::can_number({1, largest, largest}) && !Order::can_number({largest, 65, 1}));
+}
+
+void ring_cursor_skips_as_it_advances() {
+  kernel::RingCursor<5> skipping, advancing;
+  for (int steps = 0; steps < 40; ++steps) {
+    skipping.skip(steps);
+    for (int i = 0; i < steps; ++i) advancing.advance();
+    CHECK(skipping.stage == advancing.stage && skipping.parity == advancing.parity);
+  }
+}
+
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+double exactly(Activation activation, double x) {
+  switch (activation) {
+    case Activation::None: return x;
+    case Activation::Relu: return std::max(x, 0.0);
+    case Activation::Relu2: return std::pow(std::max(x, 0.0), 2);
+    case Activation::Gelu: return x * std::erfc(-x / std::sqrt(2.0)) / 2;
+    case Activation::GeluTanh: return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+    case Activation::QuickGelu: return x * sigmoid(1.702 * x);
+    case Activation::Silu: return x * sigmoid(x);
+    case Activation::Sigmoid: return sigmoid(x);
+    case Activation::Tanh: return std::tanh(x);
+  }
+  return NAN;
+}
+
+template <class Check>
+void for_each_activation(Check check) {
+  for (std::size_t code = 0; code < kActivationNames.size(); ++code) {
+    const auto activation = static_cast<Activation>(code);
+    std::printf("%s\n", name_of(activation).data());
+    epilogue::with_activation(activation, [&](auto functor) { check(activation, functor); });
+  }
+}
+
+void activations_and_derivatives_are_within_their_stated_error() {
+  for_each_activation([](Activation activation, auto functor) {
+    for (float x = -30.0003F; x < 30; x += 0.001F) {
+      const double value = exactly(activation, x), step = 1e-6;
+      const double slope = (exactly(activation, x + step) - exactly(activation, x - step)) / (2 * step);
+      CHECK(std::abs(functor.forward(x) - value) <= 1e-6 + 3e-7 * std::abs(value));
+      CHECK(std::abs(functor.backward(x, 1) - slope) <= 3e-6 + 3e-7 * std::abs(slope));
+    }
+  });
+}
+
+void activations_keep_their_relative_accuracy_near_zero() {
+  for_each_activation([](Activation activation, auto functor) {
+    for (float size = 1e-12F; size < 1; size *= 1.01F) {
+      for (const float x : {size, -size}) {
+        CHECK(std::abs(functor.forward(x) - exactly(activation, x)) <= 5e-5 * std::abs(exactly(activation, x)));
+      }
+    }
+  });
+}
+
+void activations_pass_nan_and_survive_large_arguments() {
+  for_each_activation([](Activation activation, auto functor) {
+    CHECK(std::isnan(functor.forward(NAN)));
+    CHECK(functor.forward(INFINITY) == static_cast<float>(exactly(activation, INFINITY)));
+    for (const float x : {-1e4F, 1e4F, -1e15F, 1e15F}) {
+      CHECK(functor.forward(x) == static_cast<float>(exactly(activation, x)) && std::isfinite(functor.backward(x, 1)));
+    }
+  });
+}
+
+#define TEST(...) {#__VA_ARGS__, __VA_ARGS__}
+
+const std::map<std::string, void (*)()> kTests = {
+    TEST(swizzle_spreads_a_column_over_all_banks<64>),
+    TEST(swizzle_spreads_a_column_over_all_banks<128>),
+    TEST(swizzle_matches_the_hardware_patterns),
+    TEST(layout_gives_each_element_its_own_place<OperandLayout<192, Major::K>>),
+    TEST(layout_gives_each_element_its_own_place<OperandLayout<192, Major::MN>>),
+    TEST(ldmatrix_delivers_the_instructions_fragments<Major::K, 32>),
+    TEST(ldmatrix_delivers_the_instructions_fragments<Major::K, 64>),
+    TEST(ldmatrix_delivers_the_instructions_fragments<Major::MN, 32>),
+    TEST(ldmatrix_delivers_the_instructions_fragments<Major::MN, 64>),
+    TEST(walk_finds_every_sum_where_it_belongs<2, 192, 64, 32>),
+    TEST(walk_finds_every_sum_where_it_belongs<1, 256, 64, 64>),
+    TEST(walk_finds_every_sum_where_it_belongs<4, 64, 16, 64>),
+    TEST(scheduler_visits_every_tile_once),
+    TEST(scheduler_keeps_a_wave_compact),
+    TEST(scheduler_reaches_the_largest_sizes),
+    TEST(ring_cursor_skips_as_it_advances),
+    TEST(activations_and_derivatives_are_within_their_stated_error),
+    TEST(activations_keep_their_relative_accuracy_near_zero),
+    TEST(activations_pass_nan_and_survive_large_arguments),
+};
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  if (count > 1) return kTests.at(arguments[1])(), 0;
+  for (const auto& [name, test] : kTests) std::puts(name.c_str());
+}

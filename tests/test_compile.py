@@ -1,0 +1,97 @@
+"""The ops under torch.library.opcheck, torch.compile and torch.export."""
+
+import io
+
+import pytest
+import torch
+from oracle import gpu_kernels, layer, profiled, randn
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import warpgemm as wg
+
+BFLOAT16, FLOAT32, GELU = 15, 6, 3  # the private ops' codes
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def samples(device):
+    x, w, b, r = (t.requires_grad_() for t in layer((3, 5), 24, 16, device))
+    strided = randn(16, 5, 3, device=device).permute(2, 1, 0).requires_grad_()
+    batch = randn(3, 16, 24, device=device).requires_grad_()
+    return [
+        ("linear", (x, w), {}),
+        ("linear", (strided, w, b, r), {"activation": "gelu"}),
+        ("linear", (x, w.detach(), b), {"activation": "relu2", "out_dtype": torch.float32}),
+        ("gemm", (strided, batch, r, b), {"alpha": 0.5, "beta": 2.0, "activation": "silu"}),
+        ("_gemm", (strided, w, None, b, r, 1.0, 1.0, GELU, BFLOAT16, -1, -1), {}),
+        ("_gemm_saving", (strided.detach(), w.detach(), None, None, None, 1.0, 1.0, GELU, FLOAT32, -1, -1), {}),
+        ("_epilogue_backward", (strided.detach(), x.detach(), GELU, BFLOAT16, True, True), {}),
+        ("_epilogue_backward", (strided.detach().float(), None, 0, BFLOAT16, False, True), {}),
+    ]
+
+
+@pytest.mark.parametrize("index", range(8))
+def test_opcheck(device, index):
+    name, arguments, keywords = samples(device)[index]
+    results = torch.library.opcheck(getattr(torch.ops.warpgemm, name).default, arguments, keywords)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = wg.FusedLinear(32, 64, activation="gelu"), wg.FusedLinear(64, 32)
+        self.head = wg.convert(nn.Linear(32, 16))
+
+    def forward(self, x):
+        y = self.head(self.down(self.up(x), residual=x))
+        return wg.gemm(y, self.head.weight, alpha=0.5, op_class=wg.OpClass.TensorOp)
+
+
+def step(model, x):
+    y = model(x)
+    return y, *torch.autograd.grad(y, [x, *model.parameters()], torch.ones_like(y))
+
+
+def test_one_compiled_graph_serves_every_batch_forward_and_backward(device):
+    model, counter = Block().to(device, torch.bfloat16), CompileCounterWithBackend("inductor")
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    for leading in [(3, 5), (7, 5), (200, 9), (2, 300)]:
+        x = randn(*leading, 32, device=device).requires_grad_()
+        torch.testing.assert_close(step(compiled, x), step(model, x))
+    assert counter.frame_count == 1
+
+
+def test_compiles_under_autocast(device):
+    model, x = Block().to(device), torch.randn(9, 32, device=device, requires_grad=True)
+    with torch.autocast(device, torch.bfloat16):
+        ours, theirs = torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, theirs)))
+
+
+@pytest.mark.hopper
+@pytest.mark.gpu
+def test_compiled_code_runs_our_kernels():
+    compiled = torch.compile(Block().to("cuda", torch.bfloat16), fullgraph=True, dynamic=True)
+    x = randn(4, 100, 32, device="cuda").requires_grad_()
+    step(compiled, x)
+    with profiled() as events:
+        step(compiled, x)
+    assert sum("warpgemm::" in name and "Gemm" in name for name in gpu_kernels(events)) == 12
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_an_exported_program_saves_and_loads(device, decomposed):
+    model, x = Block().to(device, torch.bfloat16), randn(9, 32, device=device)
+    program = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    stored = io.BytesIO()
+    torch.export.save(program.run_decompositions() if decomposed else program, stored)
+    loaded = torch.export.load(stored)
+    assert str(loaded.graph).count("torch.ops.warpgemm.") == 4
+    other = randn(50, 32, device=device)
+    assert torch.equal(loaded.module()(other), model(other))

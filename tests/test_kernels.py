@@ -1,0 +1,103 @@
+"""Every kernel of the table, whatever the planner would choose, against float64."""
+
+import pytest
+import torch
+from oracle import ACTIVATIONS, among_nans, assert_within, expect, randn
+
+from warpgemm import _C
+
+pytestmark = pytest.mark.gpu
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Runner:
+    def __init__(self, index):
+        self.index, self.kernel = index, _C._kernels()[index]
+        self.dtype = DTYPES[self.kernel.dtype]
+
+    def values(self, *shape, scale=1.0, dtype=None):
+        return randn(*shape, device="cuda", dtype=dtype or self.dtype, scale=scale)
+
+    def laid_out(self, a, b):
+        offset = 1 if self.kernel.gathers else 0
+        majors = (self.kernel.a_is_k_major, self.kernel.b_is_k_major)
+        return [among_nans(x, transposed=not along_k, offset=offset) for x, along_k in zip((a, b), majors, strict=True)]
+
+    def operands(self, m, n, k, batch=()):
+        return self.laid_out(self.values(*batch, m, k), self.values(*batch, n, k, scale=max(k, 1) ** -0.5))
+
+    def check(self, a, b, out_dtype=None, saves=False, **epilogue):
+        y, saved = _C._run_kernel(self.index, a, b, out_dtype=out_dtype, saves=saves, **epilogue)
+        assert y.dtype == (out_dtype or self.dtype)
+        assert_within(y, expect(a, b.mT, **epilogue))
+        if saves:
+            assert_within(saved, expect(a, b.mT, **{**epilogue, "activation": None, "residual": None}))
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(index, id=kernel.name, marks=[pytest.mark.hopper] * (kernel.instruction == "wgmma"))
+        for index, kernel in enumerate(_C._kernels())
+    ]
+)
+def run(request):
+    return Runner(request.param)
+
+
+def test_ragged_sizes(run):
+    rows, columns, depth = run.kernel.tile
+    deep = (2 * run.kernel.stages + 1) * depth
+    sizes = [(2, 2, 2), (3, 5, 7), (rows, columns, depth), (rows + 1, columns + 8, depth + 1)]
+    for m, n, k in [*sizes, (3 * rows - 1, 3 * columns - 1, deep - 3), (2500, 3000, 200)]:
+        run.check(*run.operands(m, n, k), bias=among_nans(run.values(n)), residual=among_nans(run.values(m, n)))
+
+
+@pytest.mark.parametrize("n", [392, 391], ids=["aligned", "unaligned"])
+def test_each_activation(run, n):
+    a, b = run.operands(300, n, 136)
+    for activation in ACTIVATIONS:
+        for out_dtype in (None, torch.float32):
+            run.check(a, b, bias=run.values(n, scale=2), activation=activation, out_dtype=out_dtype)
+
+
+@pytest.mark.parametrize("out_dtype", [None, torch.float32])
+def test_each_combination_of_epilogue_steps(run, out_dtype):
+    m, n = 300, 392
+    a, b = run.operands(m, n, 72)
+    steps = {"alpha": -0.5, "bias": run.values(n), "c": run.values(m, n), "residual": run.values(m, n), "saves": True}
+    for chosen in range(2 ** len(steps)):
+        options = {name: value for bit, (name, value) in enumerate(steps.items()) if chosen >> bit & 1}
+        run.check(a, b, beta=1.5, activation="silu", out_dtype=out_dtype, **options)
+
+
+def test_epilogue_inputs_of_any_layout_and_width(run):
+    m, n = 200, 264
+    a, b = run.operands(m, n, 72)
+    for dtype in (run.dtype, torch.float32):
+        full = run.values(m, n, dtype=dtype)
+        views = [full, among_nans(full, offset=1), among_nans(full, transposed=True), full[0], full[:, :1], full[0, 0]]
+        for view in views:
+            run.check(a, b, c=view, beta=-2.0, bias=run.values(2 * n + 1)[1::2])
+            run.check(a, b, residual=view, activation="relu")
+
+
+def test_batches(run):
+    a, b = run.operands(150, 200, 72, batch=(5,))
+    run.check(a, b, c=run.values(5, 150, 200), bias=run.values(200))
+    run.check(a, b[:1].expand_as(b), residual=run.values(150, 200))
+    run.check(a[:1].expand_as(a), b, c=run.values(5, 1, 200))
+
+
+def test_small_integers_are_exact(run):
+    a, b = run.laid_out(*(torch.randint(-3, 4, (rows, 1000), device="cuda").to(run.dtype) for rows in (333, 520)))
+    exact = a.double() @ b.double().T
+    assert torch.equal(_C._run_kernel(run.index, a, b, out_dtype=torch.float32)[0].double(), exact)
+    assert torch.equal(_C._run_kernel(run.index, a, b)[0], exact.to(run.dtype))
+
+
+def test_the_same_inputs_give_the_same_bits(run):
+    a, b = run.operands(3000, 2504, 520)
+    residual = run.values(3000, 2504)
+    first, *others = (_C._run_kernel(run.index, a, b, residual=residual, activation="gelu")[0] for _ in range(5))
+    assert all(torch.equal(first, other) for other in others)
