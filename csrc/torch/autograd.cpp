@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <bitset>
 #include <vector>
 
 #include "call.h"
@@ -32,12 +33,12 @@ struct Settings {
   at::ScalarType dtype;
   plan::Request request;
   bool b_is_batched, b_is_transposed;
-  std::int64_t present;  // a bit for each Input
+  std::bitset<kCall> present;
 
   // As lists of numbers, which compiled autograd can read.
   static void save(const Call& call, AutogradContext& context) {
-    std::int64_t present = 0;
-    for (int input = 0; input < kCall; ++input) present |= call.tensors().at(input)->defined() ? 1 << input : 0;
+    std::bitset<kCall> present;
+    for (int input = 0; input < kCall; ++input) present[input] = call.tensors().at(input)->defined();
     const bool transposed = TORCH_GUARD_OR_FALSE(call.b.sym_stride(-2).sym_eq(1));
     context.saved_data["scales"] = std::vector<double>{call.alpha, call.beta};
     context.saved_data["codes"] = std::vector<std::int64_t>{code_of(call.activation),
@@ -46,7 +47,7 @@ struct Settings {
                                                             code_of(call.request.arch),
                                                             call.b.dim(),
                                                             transposed ? 1 : 0,
-                                                            present};
+                                                            static_cast<std::int64_t>(present.to_ulong())};
   }
 
   static Settings restore(AutogradContext& context) {
@@ -59,7 +60,7 @@ struct Settings {
             .request = decode_request(codes[2], codes[3]),
             .b_is_batched = codes[4] > 2,
             .b_is_transposed = codes[5] != 0,
-            .present = codes[6]};
+            .present = static_cast<std::uint64_t>(codes[6])};
   }
 
   // Autograd numbers only the inputs that are present.
@@ -67,7 +68,7 @@ struct Settings {
     std::array<bool, kCall> result{};
     std::size_t edge = 0;
     for (int input = 0; input < kCall; ++input) {
-      result.at(input) = (present >> input & 1) != 0 && context.needs_input_grad(edge++);
+      result.at(input) = present[input] && context.needs_input_grad(edge++);
     }
     return result;
   }

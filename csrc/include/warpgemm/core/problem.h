@@ -14,7 +14,7 @@ namespace warpgemm {
 inline constexpr int kVectorBytes = 16;
 
 // Coordinates are 32-bit, and a ragged tile reaches a little past the edge. Offsets in memory are 64-bit.
-inline constexpr std::int64_t kMaxExtent = (std::int64_t{1} << 31) - 1024;
+inline constexpr std::int64_t kMaxExtent = std::int64_t{INT32_MAX} - 1023;
 
 // A batch of matrices in global memory. Strides count elements; a stride of zero broadcasts.
 struct Matrix {

@@ -11,26 +11,28 @@
 
 namespace warpgemm::epilogue {
 
-// `each(step)` calls `step(piece, index)` on the pieces in hand.
-template <class Each, class Io>
+// `each(step)` calls `step(piece, index)` on the pieces in hand. With `StoresEarly`, a piece that needs nothing after
+// its activation is stored at once, while the next is computed: up to 8% on a short K, for a copy of the store's code
+// in each activation.
+template <bool StoresEarly, class Each, class Io>
 WARPGEMM_DEVICE void run_steps(Each each, const Gemm& gemm, Io& io) {
-  const auto each_value = [&](auto function) {
-    each([&](auto& piece, int /*index*/) {
-#pragma unroll
-      for (float& value : piece.values) value = function(value);
-    });
-  };
-
   if (gemm.bias) {
     each([&](auto& piece, int index) { io.scale_and_add_bias(piece, index); });
   } else if (gemm.alpha != 1) {
-    each_value([&](float value) { return gemm.alpha * value; });
+    each([&](auto& piece, int /*index*/) { piece.transform([&](float value) { return gemm.alpha * value; }); });
   }
   if (gemm.c) each([&](auto& piece, int index) { io.add_c(piece, index); });
   if (gemm.preactivation) each([&](auto& piece, int index) { io.store_preactivation(piece, index); });
-  if (gemm.activation != Activation::None) {
-    with_activation(gemm.activation, [&](auto functor) { each_value([&](float x) { return functor.forward(x); }); });
-  }
+
+  const bool stores_early = StoresEarly && !gemm.residual;
+  with_activation(gemm.activation, [&](auto functor) {
+    each([&](auto& piece, int index) {
+      piece.transform([&](float value) { return functor.forward(value); });
+      if (stores_early) io.store_output(piece, index);
+    });
+  });
+  if (stores_early) return;
+
   if (gemm.residual) each([&](auto& piece, int index) { io.add_residual(piece, index); });
   each([&](auto& piece, int index) { io.store_output(piece, index); });
 }
@@ -45,7 +47,7 @@ WARPGEMM_DEVICE void finish_unrolled(typename Walk::Accumulator& sum, const Gemm
       arch::pin_registers(Walk::piece(sum, index).values);  // else the arithmetic is put off, and its inputs spill
     }
   };
-  run_steps(each, gemm, io);
+  run_steps<true>(each, gemm, io);
 }
 
 // One piece at a time, in a loop: for an Io whose code is too long to repeat for each piece. The branches cost about
@@ -56,7 +58,7 @@ WARPGEMM_DEVICE void finish_looped(typename Walk::Accumulator& sum, const Gemm& 
   for (int index = 0; index < Walk::kPieces; ++index) {
     typename Walk::Piece piece;
     Walk::copy_piece(piece, sum, index);
-    run_steps([&](auto step) { step(piece, index); }, gemm, io);
+    run_steps<false>([&](auto step) { step(piece, index); }, gemm, io);
   }
 }
 

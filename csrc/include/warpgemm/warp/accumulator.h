@@ -20,6 +20,11 @@ struct Strip {
 
   float values[kValues];
 
+  template <class Function>
+  WARPGEMM_HOST_DEVICE void transform(Function function) {
+    for (float& value : values) value = function(value);
+  }
+
   static WARPGEMM_HOST_DEVICE constexpr int row(int lane, int value) { return lane / 4 + value / 2 % 2 * 8; }
   static WARPGEMM_HOST_DEVICE constexpr int column(int lane, int value) {
     return value / 4 * 8 + lane % 4 * 2 + value % 2;
@@ -34,9 +39,7 @@ struct Accumulator {
   Strip<Columns> strips[Strips];
 
   WARPGEMM_HOST_DEVICE void clear() {
-    for (auto& strip : strips) {
-      for (float& value : strip.values) value = 0;
-    }
+    for (auto& strip : strips) strip = {};
   }
 };
 
