@@ -29,6 +29,7 @@ def main() -> None:
         parser.error(f"--out: {error}")
 
     torch.manual_seed(0)
+    torch._dynamo.config.recompile_limit = len(cases) * 2  # past it, a compiled peer would quietly run eagerly
     results: list[Result] = []
     try:
         for number, case in enumerate(cases, 1):

@@ -48,7 +48,6 @@ def _call_on_each(function: Function, sets: Sequence[Sequence[Tensor]]) -> None:
 
 def measure(case: Case) -> Result:
     """GPU time comes from graph replays over operands that together are four times L2; host time from eager calls."""
-    torch.compiler.reset()  # else the compiled peers would reach the recompile limit, and quietly run eagerly
     contenders = {"warpgemm": case.ours, **case.peers, **case.beside}
     first = _operands(case)
     check(case, contenders, first)

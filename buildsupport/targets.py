@@ -46,7 +46,7 @@ def choose(arch_list: str, present: Iterable[tuple[int, int]] = ()) -> Targets:
     """The list if it names anything, else the capabilities of the GPUs present, else the default."""
     words = _words(arch_list) or [f"{major}.{minor}" for major, minor in present] or _words(DEFAULT_LIST)
     machine_code, ptx = set(), set()
-    for word in (part for word in words for part in _words(NAMES.get(word, word))):
+    for word in (part for name in words for part in _words(NAMES.get(name, name))):
         match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+ptx)?", word)
         if not match:
             raise ValueError(f"TORCH_CUDA_ARCH_LIST holds {word!r}; write compute capabilities, such as '8.0 9.0+PTX'")

@@ -6,7 +6,6 @@ import pytest
 import torch
 from oracle import gpu_kernels, layer, profiled, randn
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import warpgemm as wg
 
@@ -58,12 +57,12 @@ def step(model, x):
 
 
 def test_one_compiled_graph_serves_every_batch_forward_and_backward(device):
-    model, counter = Block().to(device, torch.bfloat16), CompileCounterWithBackend("inductor")
-    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
-    for leading in [(3, 5), (7, 5), (200, 9), (2, 300)]:
+    model = Block().to(device, torch.bfloat16)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    for call, leading in enumerate([(3, 5), (7, 5), (200, 9), (2, 300)]):
         x = randn(*leading, 32, device=device).requires_grad_()
-        torch.testing.assert_close(step(compiled, x), step(model, x))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("fail_on_recompile" if call > 0 else "default"):
+            torch.testing.assert_close(step(compiled, x), step(model, x))
 
 
 def test_compiles_under_autocast(device):
