@@ -48,6 +48,8 @@ def _call_on_each(function: Function, sets: Sequence[Sequence[Tensor]]) -> None:
 
 def measure(case: Case) -> Result:
     """GPU time comes from graph replays over operands that together are four times L2; host time from eager calls."""
+    if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] / 4:
+        torch.cuda.empty_cache()  # the allocator cannot do so itself during a capture
     contenders = {"warpgemm": case.ours, **case.peers, **case.beside}
     first = _operands(case)
     check(case, contenders, first)

@@ -65,6 +65,29 @@ def test_one_compiled_graph_serves_every_batch_forward_and_backward(device):
             torch.testing.assert_close(step(compiled, x), step(model, x))
 
 
+def test_an_alpha_that_follows_the_batch_does_not_recompile(device):
+    def covariance(a):
+        return wg.gemm(a.T, a, alpha=1 / a.shape[0])
+
+    compiled = torch.compile(covariance, fullgraph=True, dynamic=True)
+    for call, rows in enumerate([5, 9, 300]):
+        a = randn(rows, 16, device=device).requires_grad_()
+        with torch.compiler.set_stance("fail_on_recompile" if call > 0 else "default"):
+            ours, theirs = compiled(a), covariance(a)
+        torch.testing.assert_close(ours, theirs)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), a) for y in (ours, theirs)))
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_batch_that_depends_on_data(device):
+    def selected(x, mask):
+        z = x[mask]
+        return wg.gemm(z, z.mT)
+
+    x, mask = randn(4, 8, 16, device=device), torch.tensor([True, False, True, True], device=device)
+    assert torch.equal(torch.compile(selected, backend="aot_eager", fullgraph=True)(x, mask), selected(x, mask))
+
+
 def test_compiles_under_autocast(device):
     model, x = Block().to(device), torch.randn(9, 32, device=device, requires_grad=True)
     with torch.autocast(device, torch.bfloat16):

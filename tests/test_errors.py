@@ -57,6 +57,12 @@ def test_gemm_names_the_argument(device, shapes, message):
         wg.gemm(**{name: randn(*shape, device=device) for name, shape in shapes.items()})
 
 
+@pytest.mark.parametrize("alpha", [1j, torch.tensor(2.0, requires_grad=True), "2"])
+def test_alpha_must_be_a_real_number(alpha):
+    with pytest.raises((TypeError, RuntimeError), match="alpha"):
+        wg.gemm(torch.ones(2, 2), torch.ones(2, 2), alpha=alpha)
+
+
 def test_private_ops_check_their_arguments_too(device):
     x, w, b, r = layer(5, 6, 8, device)
     ops, bfloat16 = torch.ops.warpgemm, 15

@@ -53,6 +53,17 @@ def test_beta_zero_ignores_nan_in_c(device):
     assert_within(wg.gemm(a, b, a.new_full((20, 24), math.nan), beta=0.0), expect(a, b))
 
 
+def test_alpha_zero_ignores_nan_in_the_operands(device):
+    a, c = torch.full((24, 24), math.nan, device=device, dtype=torch.half), randn(24, 24, device=device).half()
+    assert torch.equal(wg.gemm(a, a, c, alpha=0), c)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, torch.vmap], ids=["kernel", "ATen"])
+def test_alpha_scales_an_fp16_sum_before_it_is_rounded(device, transform):
+    a = torch.full((2, 8, 64), 40.0, device=device, dtype=torch.half)
+    assert (transform(lambda a: wg.gemm(a, a.mT, alpha=0.125))(a) == 12800).all()
+
+
 def test_accumulates_into_fp32(device):
     a, b, c = randn(70, 64, device=device), randn(64, 72, device=device), torch.randn(70, 72, device=device)
     y = wg.gemm(a, b, c, out_dtype=torch.float32)

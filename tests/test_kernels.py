@@ -82,6 +82,14 @@ def test_epilogue_inputs_of_any_layout_and_width(run):
             run.check(a, b, residual=view, activation="relu")
 
 
+def test_no_steps_of_k(run):
+    if run.kernel.a_is_k_major and run.kernel.b_is_k_major:
+        run.check(run.values(300, 0), run.values(392, 0), bias=run.values(392), activation="gelu")
+    else:
+        with pytest.raises(ValueError, match="no kernel"):  # an empty operand counts as K-major
+            run.check(run.values(300, 0), run.values(392, 0))
+
+
 def test_batches(run):
     a, b = run.operands(150, 200, 72, batch=(5,))
     run.check(a, b, c=run.values(5, 150, 200), bias=run.values(200))

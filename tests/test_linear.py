@@ -121,4 +121,6 @@ def test_a_subclass_gets_its_own_f_linear():
     x, w, b, r = layer(4, 6, 8, "cpu", torch.float32)
     y = wg.linear(x, w.as_subclass(Doubling), b, activation="tanh", residual=r)
     torch.testing.assert_close(y, torch.tanh(2 * F.linear(x, w, b)) + r)
+    with pytest.raises(TypeError, match=r"out_dtype is torch\.int8"):
+        wg.linear(x, w.as_subclass(Doubling), out_dtype=torch.int8)
     assert "subclass" in wg.explain(x, w.as_subclass(Doubling)).reason

@@ -77,6 +77,13 @@ def test_a_parametrization_added_after_convert_takes_effect():
     torch.testing.assert_close(layer(x).norm(dim=1), x.norm(dim=1))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, torch.jit.script])
+def test_a_converted_model_still_traces(trace):
+    model, x = wg.convert(small_model()), torch.randn(4, 16)
+    assert torch.equal(trace(model)(x), model(x))
+
+
 def test_the_filter_chooses_by_module_and_name():
     assert kinds(wg.convert(small_model(), filter=lambda module, name: name == "2.0")) == [nn.Linear, wg.Linear]
 

@@ -46,7 +46,6 @@ def _explain(
     activation: str | None,
     out_dtype: torch.dtype | None,
     op_class: int | None,
-    by_subclass: bool,
-    /,
+    has_subclass: bool,
 ) -> Plan: ...
 def _build_targets() -> list[tuple[int, bool]]: ...

@@ -74,7 +74,7 @@ def _random_inputs(model: Any, batch: int, tokens: int) -> tuple[dict[str, Any],
         shape = (batch, getattr(config, "num_channels", 3), side, side)
         return {"pixel_values": torch.randn(shape, device=model.device, dtype=model.dtype)}, f"{batch} images"
     if model.main_input_name != "input_ids" or not hasattr(config, "vocab_size"):
-        raise DemoError(f"{type(model).__name__} takes {model.main_input_name}; the demo makes only tokens or images")
+        raise DemoError(f"{type(model).__name__} needs more than tokens alone or images alone, which the demo makes")
     # Some models reserve their first two positions.
     limit = getattr(config, "max_position_embeddings", tokens) - (2 if "roberta" in config.model_type else 0)
     tokens = min(tokens, limit) if limit > 0 else tokens

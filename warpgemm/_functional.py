@@ -31,6 +31,25 @@ def _code(op_class: OpClass | None) -> int | None:
     return int(op_class) if isinstance(op_class, OpClass) else op_class
 
 
+def _linear_by_subclass(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+    out_dtype: torch.dtype | None,
+    op_class: OpClass | None,
+) -> Tensor:
+    if op_class is not None and x.is_cuda:
+        raise ValueError("warpgemm.linear: no op_class multiplies tensor subclasses; leave it as None")
+    y = F.linear(x, weight, bias)
+    if out_dtype not in (None, y.dtype, torch.promote_types(y.dtype, torch.float32)):
+        raise TypeError(f"warpgemm.linear: out_dtype is {out_dtype}, but the product is {y.dtype}")
+    y = y if activation is None else _activate(y, activation)
+    y = y if residual is None else y + residual
+    return y if out_dtype is None else y.to(out_dtype)
+
+
 def linear(
     x: Tensor,
     weight: Tensor,
@@ -53,10 +72,7 @@ def linear(
         op_class: Insists on a family of GPU kernels, and raises if none of them can run.
     """
     if _has_subclass(x, weight, bias, residual):
-        y = F.linear(x, weight, bias)
-        y = y if activation is None else _activate(y, activation)
-        y = y if residual is None else y + residual
-        return y if out_dtype is None else y.to(out_dtype)
+        return _linear_by_subclass(x, weight, bias, activation, residual, out_dtype, op_class)
     if activation is None and out_dtype is None and op_class is None:
         return _linear(x, weight, bias, residual)  # keywords are the slow way into the dispatcher
     return _linear(x, weight, bias, residual, activation=activation, out_dtype=out_dtype, op_class=_code(op_class))

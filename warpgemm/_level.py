@@ -19,7 +19,7 @@ def _capability(index: int) -> tuple[int, int]:
 
 def costs_speed(weight: torch.Tensor) -> bool:
     """Whether a plain layer with this weight might be slower on our ops. Off the GPU they make PyTorch's own calls."""
-    if not weight.is_cuda:
+    if not isinstance(weight, torch.Tensor) or not weight.is_cuda:  # torch.fx passes a proxy
         return False
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else weight.dtype
     return (_capability(weight.device.index), dtype) not in _LEVEL

@@ -18,9 +18,10 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         """Computes `input @ weight.T + bias`."""
         weight = self.weight
-        if self._only_where_level and costs_speed(weight):
-            return F.linear(input, weight, self.bias)
-        return linear(input, weight, self.bias)
+        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips a block only under this very test
+            if not (self._only_where_level and costs_speed(weight)):
+                return linear(input, weight, self.bias)
+        return F.linear(input, weight, self.bias)
 
 
 class FusedLinear(nn.Module):

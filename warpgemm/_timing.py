@@ -11,14 +11,14 @@ Work = Callable[[], object]
 
 def captured(work: Work) -> Work:
     """`work` as a CUDA graph, so that replaying it costs the host next to nothing."""
-    side = torch.cuda.Stream()
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         work()  # loads kernels, and lets libraries set themselves up, outside the capture
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+        graph.capture_begin()  # `torch.cuda.graph` would empty the allocator's cache each time, which is slow
         work()
+        graph.capture_end()
+    torch.cuda.current_stream().wait_stream(side)
     return graph.replay
 
 

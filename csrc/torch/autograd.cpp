@@ -28,19 +28,20 @@ enum Input : std::uint8_t { kA, kB, kC, kBias, kResidual, kCall };
 
 // What backward needs besides tensors.
 struct Settings {
-  double alpha, beta;
+  c10::Scalar alpha, beta;
   Activation activation;
   at::ScalarType dtype;
   plan::Request request;
   bool b_is_batched, b_is_transposed;
   std::bitset<kCall> present;
 
-  // As lists of numbers, which compiled autograd can read.
+  // As plain numbers, which compiled autograd can read.
   static void save(const Call& call, AutogradContext& context) {
     std::bitset<kCall> present;
     for (int input = 0; input < kCall; ++input) present[input] = call.tensors().at(input)->defined();
     const bool transposed = TORCH_GUARD_OR_FALSE(call.b.sym_stride(-2).sym_eq(1));
-    context.saved_data["scales"] = std::vector<double>{call.alpha, call.beta};
+    context.saved_data["alpha"] = call.alpha;
+    context.saved_data["beta"] = call.beta;
     context.saved_data["codes"] = std::vector<std::int64_t>{code_of(call.activation),
                                                             code_of(call.a.scalar_type()),
                                                             code_of(call.request.op_class),
@@ -51,10 +52,9 @@ struct Settings {
   }
 
   static Settings restore(AutogradContext& context) {
-    const std::vector<double> scales = context.saved_data["scales"].toDoubleVector();
     const std::vector<std::int64_t> codes = context.saved_data["codes"].toIntVector();
-    return {.alpha = scales[0],
-            .beta = scales[1],
+    return {.alpha = context.saved_data["alpha"].toScalar(),
+            .beta = context.saved_data["beta"].toScalar(),
             .activation = static_cast<Activation>(codes[0]),
             .dtype = static_cast<at::ScalarType>(codes[1]),
             .request = decode_request(codes[2], codes[3]),
@@ -137,7 +137,7 @@ struct GemmFunction : torch::autograd::Function<GemmFunction> {
     if (wanted[kB]) gradients[kB] = settings.gradient_of_b(gradient, saved[0]);
     if (wanted[kC]) {
       const Tensor& unrounded = activated ? gradient : step.incoming;
-      gradients[kC] = settings.beta == 1 ? unrounded : unrounded.mul(settings.beta);
+      gradients[kC] = is_constant(settings.beta, 1) ? unrounded : unrounded.mul(settings.beta);
     }
     return gradients;
   }

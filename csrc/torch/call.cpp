@@ -46,12 +46,9 @@ void check_beside_a(const Tensor& tensor, std::string_view name, bool allows_fp3
 
 void check_broadcasts(const Tensor& tensor, std::string_view name, c10::SymIntArrayRef sizes, std::string_view op) {
   const c10::SymIntArrayRef own = tensor.sym_sizes();
-  const auto fits = [](const c10::SymInt& size, const c10::SymInt& target) {
-    return equal(size, 1) || size.sym_eq(target).expect_true(__FILE__, __LINE__);
-  };
-  TORCH_CHECK_VALUE(own.size() <= sizes.size() && std::ranges::equal(own, sizes.slice(sizes.size() - own.size()), fits),
-                    "warpgemm.", op, ": ", name, " has shape ", own, ", which does not broadcast to the output's ",
-                    sizes);
+  TORCH_CHECK_VALUE(
+      own.size() <= sizes.size() && std::ranges::equal(own, sizes.slice(sizes.size() - own.size()), broadcasts),
+      "warpgemm.", op, ": ", name, " has shape ", own, ", which does not broadcast to the output's ", sizes);
 }
 
 void check_shapes(const Call& call, const Names& names) {
@@ -88,8 +85,8 @@ at::ScalarType decode_dtype(std::int64_t code) {
 template <class Result>
 Result dispatch(const char* name, const Call& call) {
   using Signature =
-      Result(const Tensor&, const Tensor&, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&, double,
-             double, std::int64_t, std::int64_t, std::int64_t, std::int64_t);
+      Result(const Tensor&, const Tensor&, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
+             const c10::Scalar&, const c10::Scalar&, std::int64_t, std::int64_t, std::int64_t, std::int64_t);
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();  // one per Result
   return op.call(call.a, call.b, if_defined(call.c), if_defined(call.bias), if_defined(call.residual), call.alpha,
                  call.beta, code_of(call.activation), code_of(call.out_dtype), code_of(call.request.op_class),
@@ -113,6 +110,10 @@ void check(const Call& call, const Names& names) {
   check_beside_a(call.c, names.c, true, call, names);
   check_beside_a(call.residual, "residual", true, call, names);
   check_dtype(call.out_dtype, "out_dtype", true, call, names);
+  TORCH_CHECK_TYPE(call.a.is_complex() || !(call.alpha.isComplex() || call.beta.isComplex()), "warpgemm.", names.op,
+                   ": alpha and beta must be real, since ", names.a, " is");
+  TORCH_CHECK_VALUE(!(call.a.is_complex() && call.a.is_cuda() && call.request.op_class), "warpgemm.", names.op,
+                    ": no op_class multiplies complex dtypes; leave it as None, and ATen runs");
   check_shapes(call, names);
 }
 
@@ -168,8 +169,8 @@ plan::Request decode_request(std::int64_t op_class, std::int64_t arch) {
 }
 
 Call decode(const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias,
-            const OptionalTensor& residual, double alpha, double beta, std::int64_t activation, std::int64_t out_dtype,
-            std::int64_t op_class, std::int64_t arch) {
+            const OptionalTensor& residual, const c10::Scalar& alpha, const c10::Scalar& beta, std::int64_t activation,
+            std::int64_t out_dtype, std::int64_t op_class, std::int64_t arch) {
   Call call{.a = a,
             .b = b,
             .c = c.value_or(Tensor()),

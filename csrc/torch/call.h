@@ -21,11 +21,11 @@ using TensorPair = std::tuple<Tensor, Tensor>;
 
 // activation(alpha * a @ b.mT + beta * c + bias) + residual. An absent tensor is undefined.
 struct Call {
-  Tensor a;            // [..., K]
-  Tensor b;            // [N, K], or [..., N, K] with the batch dimensions of an `a` that is [..., M, K]
-  Tensor c, residual;  // broadcastable to the output, [..., N]
-  Tensor bias;         // [N]
-  double alpha = 1, beta = 1;
+  Tensor a;                         // [..., K]
+  Tensor b;                         // [N, K], or [..., N, K] with the batch dimensions of an `a` that is [..., M, K]
+  Tensor c, residual;               // broadcastable to the output, [..., N]
+  Tensor bias;                      // [N]
+  c10::Scalar alpha = 1, beta = 1;  // symbolic while a graph is traced
   Activation activation = Activation::None;
   at::ScalarType out_dtype = at::kFloat;
   plan::Request request;
@@ -49,6 +49,14 @@ struct BackwardCall {
 struct Names {
   std::string_view op, a, b, c;
 };
+
+// False for a symbolic value, so that a graph is not tied to it.
+inline bool is_constant(const c10::Scalar& value, int constant) { return !value.isSymbolic() && value.equal(constant); }
+
+// A size that depends on data is assumed to fit, and checked when the graph runs.
+inline bool broadcasts(const c10::SymInt& size, const c10::SymInt& target) {
+  return TORCH_GUARD_OR_FALSE(size.sym_eq(1)) || size.sym_eq(target).expect_true(__FILE__, __LINE__);
+}
 
 inline bool is_16_bit(at::ScalarType dtype) { return dtype == at::kHalf || dtype == at::kBFloat16; }
 inline bool is_real_float(at::ScalarType dtype) {
@@ -82,16 +90,16 @@ std::int64_t code_of(std::optional<Enum> value) {
 
 plan::Request decode_request(std::int64_t op_class, std::int64_t arch);
 Call decode(const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias,
-            const OptionalTensor& residual, double alpha, double beta, std::int64_t activation, std::int64_t out_dtype,
-            std::int64_t op_class, std::int64_t arch);
+            const OptionalTensor& residual, const c10::Scalar& alpha, const c10::Scalar& beta, std::int64_t activation,
+            std::int64_t out_dtype, std::int64_t op_class, std::int64_t arch);
 BackwardCall decode(const Tensor& incoming, const OptionalTensor& preactivation, std::int64_t activation,
                     std::int64_t dtype, bool wants_gradient, bool wants_bias_gradient);
 
 // Give a function of a Call, or of a BackwardCall, the signature of its op.
 template <auto Function>
 auto gemm_kernel(const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias,
-                 const OptionalTensor& residual, double alpha, double beta, std::int64_t activation,
-                 std::int64_t out_dtype, std::int64_t op_class, std::int64_t arch) {
+                 const OptionalTensor& residual, const c10::Scalar& alpha, const c10::Scalar& beta,
+                 std::int64_t activation, std::int64_t out_dtype, std::int64_t op_class, std::int64_t arch) {
   return Function(decode(a, b, c, bias, residual, alpha, beta, activation, out_dtype, op_class, arch));
 }
 

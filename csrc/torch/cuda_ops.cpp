@@ -90,16 +90,19 @@ TensorPair launch(Planned& planned, bool saves) {
   return {output, preactivation};
 }
 
-TensorPair run(const Call& call, const plan::Machine& machine, bool saves) {
-  if (!call.a.is_complex()) {
-    const c10::cuda::CUDAGuard guard(call.a.device());
-    Planned planned(call, machine);
-    if (planned.plan.kernel != nullptr) return launch(planned, saves);
-    if (planned.plan.outcome == plan::Outcome::NotBuilt) {
-      TORCH_WARN_ONCE("warpgemm: ", planned.explain().reason);
-    }
-  }
+TensorPair run_by_aten(const Call& call, bool saves) {
   return saves ? reference::gemm_saving(call) : TensorPair(reference::gemm(call), Tensor());
+}
+
+TensorPair run(const Call& call, const plan::Machine& machine, bool saves) {
+  if (call.a.is_complex()) return run_by_aten(call, saves);
+  const c10::cuda::CUDAGuard guard(call.a.device());
+  Planned planned(call, machine);
+  if (planned.plan.kernel != nullptr) return launch(planned, saves);
+  if (planned.plan.outcome == plan::Outcome::NotBuilt) {
+    TORCH_WARN_ONCE("warpgemm: ", planned.explain().reason);
+  }
+  return run_by_aten(planned.call, saves);  // with any copy that folding has made, which ATen would make again
 }
 
 Tensor gemm(const Call& call) { return std::get<0>(run(call, machine_for(call.a), /*saves=*/false)); }

@@ -86,19 +86,20 @@ Matrix Folding::view(Tensor& tensor) const {
           .column_stride = broadcast_stride(tensor, 0)};
 }
 
+// As in BLAS, a term whose factor is zero is not read, so NaN in it has no effect.
 Gemm describe(Call& call, const Folding& folding) {
   const c10::IntArrayRef b_leading = leading_sizes(call.b);
   return {.batch = folding.batch(),
           .m = folding.rows(),
           .n = checked_extent(call.b.size(-2), "columns"),
-          .k = checked_extent(call.b.size(-1), "terms in each sum"),
+          .k = is_constant(call.alpha, 0) ? 0 : checked_extent(call.b.size(-1), "terms in each sum"),
           .a = folding.view(call.a),
           .b = Folding(b_leading, b_leading.size() - 1).view(call.b),
-          .c = call.beta == 0 ? Matrix() : folding.view(call.c),
+          .c = is_constant(call.beta, 0) ? Matrix() : folding.view(call.c),
           .residual = folding.view(call.residual),
           .bias = Folding({}, 0).view(call.bias),
-          .alpha = static_cast<float>(call.alpha),
-          .beta = static_cast<float>(call.beta),
+          .alpha = static_cast<float>(call.alpha.toDouble()),
+          .beta = static_cast<float>(call.beta.toDouble()),
           .activation = call.activation};
 }
 

@@ -44,14 +44,14 @@ TORCH_LIBRARY(warpgemm, library) {
       "ScalarType? out_dtype=None, int? op_class=None) -> Tensor",
       {at::Tag::pt2_compliant_tag});
   library.def(
-      "gemm(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, *, float alpha=1.0, float beta=1.0, "
+      "gemm(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, *, Scalar alpha=1, Scalar beta=1, "
       "str? activation=None, ScalarType? out_dtype=None, int? op_class=None) -> Tensor",
       {at::Tag::pt2_compliant_tag});
 
   // The kernels take any strides, so a compiler need not copy an operand into the layout that it had when traced.
   const std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
   const std::string call =
-      "(Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? residual, float alpha, float beta, int activation, "
+      "(Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? residual, Scalar alpha, Scalar beta, int activation, "
       "int out_dtype, int op_class, int arch)";
   library.def(("_gemm" + call + " -> Tensor").c_str(), tags);
   library.def(("_gemm_saving" + call + " -> (Tensor, Tensor)").c_str(), tags);

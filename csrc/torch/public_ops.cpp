@@ -1,7 +1,6 @@
 // `linear` and `gemm`: they accept what F.linear and torch.matmul accept, autocast it, and reduce it to a Call.
 #include "public_ops.h"
 
-#include <ATen/ExpandUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/result_type.h>
@@ -65,12 +64,14 @@ Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
 // Expands the batch dimensions of a [..., M, K] and b [..., N, K] to their common shape.
 void broadcast_batches(Call& call) {
   const auto batch = [](const Tensor& tensor) { return tensor.sym_sizes().slice(0, tensor.dim() - 2); };
-  c10::SymDimVector common;
-  try {
-    common = at::infer_size_symdimvector(batch(call.a), batch(call.b));
-  } catch (const c10::Error&) {
-    TORCH_CHECK_VALUE(false, "warpgemm.gemm: the batch dimensions of a, ", batch(call.a), ", and of b, ", batch(call.b),
-                      ", do not broadcast");
+  const bool a_is_longer = call.a.dim() >= call.b.dim();
+  c10::SymDimVector common(batch(a_is_longer ? call.a : call.b));
+  const c10::SymIntArrayRef shorter = batch(a_is_longer ? call.b : call.a);
+  for (std::size_t i = 0; i < shorter.size(); ++i) {
+    c10::SymInt& size = common[common.size() - shorter.size() + i];
+    if (TORCH_GUARD_OR_FALSE(size.sym_eq(1))) size = shorter[i];
+    TORCH_CHECK_VALUE(broadcasts(shorter[i], size), "warpgemm.gemm: the batch dimensions of a, ", batch(call.a),
+                      ", and of b, ", batch(call.b), ", do not broadcast");
   }
   for (Tensor* operand : {&call.a, &call.b}) {
     c10::SymDimVector sizes = common;
@@ -79,9 +80,9 @@ void broadcast_batches(Call& call) {
   }
 }
 
-Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias, double alpha,
-            double beta, std::optional<std::string_view> activation, std::optional<at::ScalarType> out_dtype,
-            std::optional<std::int64_t> op_class) {
+Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias,
+            const c10::Scalar& alpha, const c10::Scalar& beta, std::optional<std::string_view> activation,
+            std::optional<at::ScalarType> out_dtype, std::optional<std::int64_t> op_class) {
   check_not_scalar(a, kGemm.a, kGemm);
   check_not_scalar(b, kGemm.b, kGemm);
   TORCH_CHECK_TYPE(is_dense(a) && is_dense(b), "warpgemm.gemm: ", is_dense(a) ? "b" : "a", " must be a dense tensor");

@@ -142,7 +142,9 @@ PYBIND11_MODULE(_C, module) {
   bind_enums(module);
   bind_plan(module);
   bind_table(module);
-  module.def("_explain", torch::wrap_pybind_function(explain));
+  using py::literals::operator""_a;
+  module.def("_explain", torch::wrap_pybind_function(explain), "x"_a, "weight"_a, "bias"_a, "residual"_a,
+             "activation"_a, "out_dtype"_a, "op_class"_a, "has_subclass"_a);
   module.attr("_ACTIVATIONS") =
       py::tuple(py::cast(std::vector(std::next(kActivationNames.begin()), kActivationNames.end())));
 }

@@ -2,6 +2,7 @@
 #include "reference.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/linear.h>
@@ -39,9 +40,16 @@ Tensor activate_backward(const Tensor& x, Activation activation, const Tensor& g
 // leave the tensor cores, so there each step rounds, as in eager PyTorch, unless fp32 is what was asked for.
 at::ScalarType compute_dtype(const Call& call) {
   const bool fused = call.c.defined() || call.residual.defined() || call.activation != Activation::None ||
-                     call.alpha != 1 || (call.bias.defined() && call.b.dim() > 2);
+                     !is_constant(call.alpha, 1) || (call.bias.defined() && call.b.dim() > 2);
   const bool widens = is_16_bit(call.a.scalar_type()) && (call.out_dtype == at::kFloat || (fused && call.a.is_cpu()));
   return widens ? at::kFloat : call.a.scalar_type();
+}
+
+// alpha * a @ b.mT as a batch of matrices. BLAS scales before it rounds, so an fp16 sum does not overflow first.
+Tensor scaled_product(const Tensor& a, const Tensor& b, const c10::Scalar& alpha) {
+  const Tensor left = b.dim() == 2 ? a.unsqueeze(0).flatten(0, -2).unsqueeze(0) : a.flatten(0, -3);
+  const Tensor right = b.unsqueeze(0).flatten(0, -3).mT();
+  return a.new_zeros({}).baddbmm(left, right, /*beta=*/0, alpha);
 }
 
 // The output, and the activation's argument before it is rounded.
@@ -52,15 +60,11 @@ TensorPair evaluate(const Call& call) {
   const Tensor b = call.b.to(dtype);
   const Tensor bias = call.bias.defined() ? call.bias.to(dtype) : Tensor();
 
-  Tensor sum;
-  if (b.dim() == 2 && call.alpha == 1) {
-    sum = at::linear(a, b, bias);
-  } else {
-    sum = a.matmul(b.mT());
-    if (call.alpha != 1) sum = sum * call.alpha;
-    if (bias.defined()) sum = sum + bias;
-  }
-  if (call.c.defined() && call.beta != 0) sum = sum.add(call.c, call.beta);
+  const bool is_linear = b.dim() == 2 && is_constant(call.alpha, 1);
+  Tensor sum = is_linear ? at::linear(a, b, bias)
+                         : at::_unsafe_view_symint(scaled_product(a, b, call.alpha), call.output_sizes());
+  if (!is_linear && bias.defined()) sum = sum + bias;
+  if (call.c.defined() && !is_constant(call.beta, 0)) sum = sum.add(call.c, call.beta);
   Tensor output = activate(sum, call.activation);
   if (call.residual.defined()) output = output + call.residual;
   return {output.to(call.out_dtype).contiguous(), sum};

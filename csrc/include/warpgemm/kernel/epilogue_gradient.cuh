@@ -19,7 +19,7 @@ template <class Element, class Incoming>
 struct EpilogueGradientKernel {
   static constexpr int kThreadColumns = 8, kThreadRows = 32, kColumns = kThreadColumns * kVectorElements;
   static constexpr int kRowsInFlight = 2;  // for each thread
-  static constexpr int kThreads = kThreadColumns * kThreadRows, kMinBlocks = 3;
+  static constexpr int kThreads = kThreadColumns * kThreadRows, kMinBlocks = 2;
   static constexpr int kSharedBytes = kThreadRows * kColumns * sizeof(float);
 
   struct Parameters {

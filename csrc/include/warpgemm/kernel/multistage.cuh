@@ -59,7 +59,8 @@ class MultistageGemm {
 
     typename WarpTile::Accumulator sum;
     sum.clear();
-    multiply(sum, parameters.gemm, tile, WarpTile(row, column, arch::lane_id()), shared);
+    // With no K, the operands' addresses and strides may be anything.
+    if (parameters.gemm.k > 0) multiply(sum, parameters.gemm, tile, WarpTile(row, column, arch::lane_id()), shared);
     const Io io(parameters.gemm, tile.moved(row, column));
     epilogue::finish_looped<Walk>(sum, parameters.gemm, io);
 #else
