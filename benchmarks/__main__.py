@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
+import torch._inductor.config
 
 from benchmarks import report, suites
 from benchmarks.measure import Result, measure
@@ -30,6 +31,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     torch._dynamo.config.recompile_limit = len(cases) * 2  # past it, a compiled peer would quietly run eagerly
+    torch._inductor.config.compile_threads = 1  # its worker pool can hold up the exit for five minutes
     results: list[Result] = []
     try:
         for number, case in enumerate(cases, 1):

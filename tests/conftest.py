@@ -5,6 +5,7 @@ import os
 # The compile caches do not notice a changed backward in C++.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Inductor's worker pool can hold up the exit for five minutes
 
 import pytest
 import torch
