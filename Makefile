@@ -12,8 +12,8 @@ endif
 
 # Asked once, when first needed: by then the environment exists.
 TOOLKIT = $(eval TOOLKIT := $$(shell "$(PYTHON)" buildsupport/toolkit.py))$(TOOLKIT)
-SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu')
-NATIVE_TESTS := $(patsubst tests/native/%.cu,build/tests/%,$(wildcard tests/native/*.cu))
+SOURCES = $(shell find csrc tests examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu')
+NATIVE_TESTS := $(patsubst %.cu,build/tests/%,$(notdir $(wildcard tests/native/*.cu examples/*.cu)))
 HEADERS := $(shell find csrc/include csrc/kernels -name '*.h' -o -name '*.cuh')
 
 .PHONY: demo test bench lint build clean
@@ -42,10 +42,13 @@ lint: $(LINTERS)
 clean:
 	rm -rf build warpgemm/*.so
 
-# Torch-free programs. The stress test needs sm_90a; the others run on the host.
-build/tests/%: tests/native/%.cu $(HEADERS) | build
+# Torch-free programs. Only the stress test needs Hopper: for the others, the driver compiles PTX for any later GPU.
+CODE = 'arch=compute_80,code=[sm_80,compute_80]'
+build/tests/stress: CODE = arch=compute_90a,code=sm_90a
+vpath %.cu tests/native examples
+build/tests/%: %.cu $(HEADERS) | build
 	@mkdir -p $(@D)
-	"$(TOOLKIT)/bin/nvcc" -std=c++20 -O2 --expt-relaxed-constexpr -gencode=arch=compute_90a,code=sm_90a \
+	"$(TOOLKIT)/bin/nvcc" -std=c++20 -O2 --expt-relaxed-constexpr -gencode=$(CODE) \
 	  -Icsrc -Icsrc/include -L"$(TOOLKIT)/lib" $< -o $@
 
 .venv/bin/pip:

@@ -58,7 +58,9 @@ def test_alpha_zero_ignores_nan_in_the_operands(device):
     assert torch.equal(wg.gemm(a, a, c, alpha=0), c)
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, lambda f: lambda a: torch.func.vjp(f, a)[0]], ids=["kernel", "ATen"])
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, lambda f: lambda a: torch.func.vjp(f, a)[0]], ids=["kernel", "ATen"]
+)
 def test_alpha_scales_an_fp16_sum_before_it_is_rounded(device, transform):
     a = torch.full((2, 8, 64), 40.0, device=device, dtype=torch.half)
     assert (transform(lambda a: wg.gemm(a, a.mT, alpha=0.125))(a) == 12800).all()

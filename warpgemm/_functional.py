@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from warpgemm import _native
+from warpgemm import _modes, _native
 from warpgemm._native import OpClass, Plan
 
 _linear: Callable[..., Tensor] = torch.ops.warpgemm.linear.default
@@ -73,9 +73,18 @@ def linear(
     """
     if _has_subclass(x, weight, bias, residual):
         return _linear_by_subclass(x, weight, bias, activation, residual, out_dtype, op_class)
-    if activation is None and out_dtype is None and op_class is None:
+    if activation is None and out_dtype is None and op_class is None and _modes.arch is None:
         return _linear(x, weight, bias, residual)  # keywords are the slow way into the dispatcher
-    return _linear(x, weight, bias, residual, activation=activation, out_dtype=out_dtype, op_class=_code(op_class))
+    return _linear(
+        x,
+        weight,
+        bias,
+        residual,
+        activation=activation,
+        out_dtype=out_dtype,
+        op_class=_code(op_class),
+        arch=_modes.arch,
+    )
 
 
 def gemm(
@@ -96,7 +105,16 @@ def gemm(
     `bias` has one element for each column. The other arguments are as for `linear`.
     """
     return _gemm(
-        a, b, c, bias, alpha=alpha, beta=beta, activation=activation, out_dtype=out_dtype, op_class=_code(op_class)
+        a,
+        b,
+        c,
+        bias,
+        alpha=alpha,
+        beta=beta,
+        activation=activation,
+        out_dtype=out_dtype,
+        op_class=_code(op_class),
+        arch=_modes.arch,
     )
 
 

@@ -9,22 +9,20 @@ namespace warpgemm::kernels {
 
 template <class Element, Major MajorA, Major MajorB, class... Configs>
 void add_hopper(Rows& rows) {
-  (rows.add({.loop = plan::MainLoop::Hopper,
-             .op_class = OpClass::TensorOp,
-             .arch = Arch::Sm90,
-             .instruction = "wgmma",
-             .type = ElementTraits<Element>::kType,
-             .major_a = MajorA,
-             .major_b = MajorB,
-             .tile_m = Configs::Tile::kM,
-             .tile_n = Configs::Tile::kN,
-             .tile_k = Configs::Tile::kK,
-             .cluster_m = Configs::Cluster::kM,
-             .cluster_n = Configs::Cluster::kN,
-             .schedule = Configs::kSchedule,
-             .stages = Configs::kStages,
-             .shared_bytes = kernel::HopperGemm<Configs, Element, MajorA, MajorB>::kSharedBytes},
-            kernel::HopperGemm<Configs, Element, MajorA, MajorB>::launch),
+  (rows.add<kernel::HopperGemm<Configs, Element, MajorA, MajorB>>({.loop = plan::MainLoop::Hopper,
+                                                                   .op_class = OpClass::TensorOp,
+                                                                   .arch = Arch::Sm90,
+                                                                   .instruction = "wgmma",
+                                                                   .type = ElementTraits<Element>::kType,
+                                                                   .major_a = MajorA,
+                                                                   .major_b = MajorB,
+                                                                   .tile_m = Configs::Tile::kM,
+                                                                   .tile_n = Configs::Tile::kN,
+                                                                   .tile_k = Configs::Tile::kK,
+                                                                   .cluster_m = Configs::Cluster::kM,
+                                                                   .cluster_n = Configs::Cluster::kN,
+                                                                   .schedule = Configs::kSchedule,
+                                                                   .stages = Configs::kStages}),
    ...);
 }
 

@@ -1,5 +1,5 @@
 // Which mma.sync kernels are built, for each 16-bit type. kernel/multistage.cuh says what a configuration's fields
-// mean.
+// mean; `Distance` goes to the warp policy.
 #pragma once
 
 #include "kernels/rows.h"
@@ -11,6 +11,7 @@ namespace warpgemm::kernels {
 struct Multistage128x128 {
   using Tile = Shape<128, 128, 64>;
   using WarpTile = Shape<64, 64>;
+  using Distance = Shape<1, 1>;
   static constexpr int kStages = 3;
   static constexpr bool kGathers = false;
 };
@@ -18,6 +19,7 @@ struct Multistage128x128 {
 struct Multistage64x64 {
   using Tile = Shape<64, 64, 64>;
   using WarpTile = Shape<32, 32>;
+  using Distance = Shape<2, 1>;
   static constexpr int kStages = 4;
   static constexpr bool kGathers = false;
 };
@@ -27,28 +29,27 @@ struct Multistage64x64 {
 struct Gather64x64 {
   using Tile = Shape<64, 64, 64>;
   using WarpTile = Shape<16, 32>;
+  using Distance = Shape<1, 2>;
   static constexpr int kStages = 2;
   static constexpr bool kGathers = true;
 };
 
 template <class Element, class Config, Major MajorA, Major MajorB>
 void add_multistage_row(Rows& rows) {
-  using Policy = warp::MmaSyncPolicy<arch::MmaSync<Shape<16, 8, 16>, Element>>;
+  using Policy = warp::MmaSyncPolicy<arch::MmaSync<Shape<16, 8, 16>, Element>, typename Config::Distance>;
   using Kernel = kernel::MultistageGemm<Config, Policy, MajorA, MajorB>;
-  rows.add({.loop = plan::MainLoop::Multistage,
-            .op_class = OpClass::TensorOp,
-            .arch = Arch::Sm80,
-            .instruction = "mma.sync",
-            .type = ElementTraits<Element>::kType,
-            .major_a = MajorA,
-            .major_b = MajorB,
-            .gathers = Config::kGathers,
-            .tile_m = Config::Tile::kM,
-            .tile_n = Config::Tile::kN,
-            .tile_k = Config::Tile::kK,
-            .stages = Config::kStages,
-            .shared_bytes = Kernel::kSharedBytes},
-           Kernel::launch);
+  rows.add<Kernel>({.loop = plan::MainLoop::Multistage,
+                    .op_class = OpClass::TensorOp,
+                    .arch = Arch::Sm80,
+                    .instruction = "mma.sync",
+                    .type = ElementTraits<Element>::kType,
+                    .major_a = MajorA,
+                    .major_b = MajorB,
+                    .gathers = Config::kGathers,
+                    .tile_m = Config::Tile::kM,
+                    .tile_n = Config::Tile::kN,
+                    .tile_k = Config::Tile::kK,
+                    .stages = Config::kStages});
 }
 
 template <class Element, class Config>

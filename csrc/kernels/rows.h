@@ -14,9 +14,11 @@ struct Rows {
   std::vector<plan::Kernel> kernels;
   std::vector<Launcher> launchers;
 
-  void add(const plan::Kernel& kernel, Launcher launcher) {
-    kernels.push_back(kernel);
-    launchers.push_back(launcher);
+  template <class Kernel>
+  void add(const plan::Kernel& description) {
+    kernels.push_back(description);
+    kernels.back().shared_bytes = Kernel::kSharedBytes;
+    launchers.push_back([](const Gemm& gemm, const kernel::Queue& queue) { return Kernel::launch(gemm, queue); });
   }
 };
 

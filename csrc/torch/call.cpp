@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <string>
 
+#include "warpgemm/arch/tags.h"
+
 namespace warpgemm::ops {
 namespace {
 
@@ -112,8 +114,9 @@ void check(const Call& call, const Names& names) {
   check_dtype(call.out_dtype, "out_dtype", true, call, names);
   TORCH_CHECK_TYPE(call.a.is_complex() || !(call.alpha.isComplex() || call.beta.isComplex()), "warpgemm.", names.op,
                    ": alpha and beta must be real, since ", names.a, " is");
-  TORCH_CHECK_VALUE(!(call.a.is_complex() && call.a.is_cuda() && call.request.op_class), "warpgemm.", names.op,
-                    ": no op_class multiplies complex dtypes; leave it as None, and ATen runs");
+  TORCH_CHECK_VALUE(!(call.a.is_complex() && call.a.is_cuda() && (call.request.op_class || call.request.arch)),
+                    "warpgemm.", names.op,
+                    ": no op_class multiplies complex dtypes; leave it as None, outside use_arch, and ATen runs");
   check_shapes(call, names);
 }
 
@@ -161,8 +164,8 @@ plan::Request decode_request(std::int64_t op_class, std::int64_t arch) {
   plan::Request request;
   if (op_class != -1) request.op_class = parse_op_class(op_class, kPrivateNames.op);
   if (arch != -1) {
-    TORCH_CHECK_VALUE(arch >= code_of(Arch::Sm50) && arch <= code_of(Arch::Sm120), "warpgemm: arch ", arch,
-                      " is unknown");
+    const auto is_it = [&](const arch::Features& features) { return features.capability() == arch; };
+    TORCH_CHECK_VALUE(std::ranges::any_of(arch::kArchitectures, is_it), "warpgemm: arch ", arch, " is unknown");
     request.arch = static_cast<Arch>(arch);
   }
   return request;

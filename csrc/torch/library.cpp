@@ -41,11 +41,11 @@ void register_reference(torch::Library& library) {
 TORCH_LIBRARY(warpgemm, library) {
   library.def(
       "linear(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None, *, str? activation=None, "
-      "ScalarType? out_dtype=None, int? op_class=None) -> Tensor",
+      "ScalarType? out_dtype=None, int? op_class=None, int? arch=None) -> Tensor",
       {at::Tag::pt2_compliant_tag});
   library.def(
       "gemm(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, *, Scalar alpha=1, Scalar beta=1, "
-      "str? activation=None, ScalarType? out_dtype=None, int? op_class=None) -> Tensor",
+      "str? activation=None, ScalarType? out_dtype=None, int? op_class=None, int? arch=None) -> Tensor",
       {at::Tag::pt2_compliant_tag});
 
   // The kernels take any strides, so a compiler need not copy an operand into the layout that it had when traced.

@@ -6,6 +6,8 @@
 #include <ATen/ops/result_type.h>
 #include <torch/library.h>
 
+#include <atomic>
+
 #include "reference.h"
 
 namespace warpgemm::ops {
@@ -38,12 +40,15 @@ Tensor with_dimension(const Tensor& addend, std::int64_t dimension) {
   return addend.defined() && addend.dim() >= -dimension - 1 ? addend.unsqueeze(dimension) : addend;
 }
 
-plan::Request request_for(std::optional<std::int64_t> op_class, const Names& names) {
-  if (!op_class) return {};
-  const OpClass parsed = parse_op_class(*op_class, names.op);
-  TORCH_CHECK_VALUE(parsed != OpClass::SparseTensorOp, "warpgemm.", names.op,
+// Not thread-local: it must reach the threads that a model's work is handed to.
+std::atomic<std::int64_t> arch_in_use{-1};
+
+plan::Request request_for(std::optional<std::int64_t> op_class, std::optional<std::int64_t> arch, const Names& names) {
+  plan::Request request = decode_request(-1, arch.value_or(arch_in_use.load(std::memory_order_relaxed)));
+  if (op_class) request.op_class = parse_op_class(*op_class, names.op);
+  TORCH_CHECK_VALUE(request.op_class != OpClass::SparseTensorOp, "warpgemm.", names.op,
                     ": op_class SparseTensorOp cannot multiply dense operands; use TensorOp");
-  return {.op_class = parsed};
+  return request;
 }
 
 // Complex gradients need conjugates, which ATen's own formulas have.
@@ -51,13 +56,13 @@ Tensor run(const Call& call) { return call.a.is_complex() ? reference::gemm(call
 
 Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
               std::optional<std::string_view> activation, std::optional<at::ScalarType> out_dtype,
-              std::optional<std::int64_t> op_class) {
+              std::optional<std::int64_t> op_class, std::optional<std::int64_t> arch) {
   if (!is_dense(x) || !is_dense(weight)) {
     Tensor y = reference::activate(at::linear(x, weight, bias), parse_activation(activation, kLinear.op));
     if (residual) y = y.add(*residual);
     return out_dtype ? y.to(*out_dtype) : y;
   }
-  const Tensor y = run(linear_call(x, weight, bias, residual, activation, out_dtype, op_class));
+  const Tensor y = run(linear_call(x, weight, bias, residual, activation, out_dtype, op_class, arch));
   return weight.dim() == 1 ? y.squeeze(-1) : y;
 }
 
@@ -82,7 +87,8 @@ void broadcast_batches(Call& call) {
 
 Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias,
             const c10::Scalar& alpha, const c10::Scalar& beta, std::optional<std::string_view> activation,
-            std::optional<at::ScalarType> out_dtype, std::optional<std::int64_t> op_class) {
+            std::optional<at::ScalarType> out_dtype, std::optional<std::int64_t> op_class,
+            std::optional<std::int64_t> arch) {
   check_not_scalar(a, kGemm.a, kGemm);
   check_not_scalar(b, kGemm.b, kGemm);
   TORCH_CHECK_TYPE(is_dense(a) && is_dense(b), "warpgemm.gemm: ", is_dense(a) ? "b" : "a", " must be a dense tensor");
@@ -96,7 +102,7 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Opt
             .alpha = alpha,
             .beta = beta,
             .activation = parse_activation(activation, kGemm.op),
-            .request = request_for(op_class, kGemm)};
+            .request = request_for(op_class, arch, kGemm)};
   call.bias = as_row(autocast(bias), call.b.sym_size(-2));
   call.out_dtype = out_dtype.value_or(call.a.scalar_type());
 
@@ -123,9 +129,11 @@ void register_public_ops(torch::Library& library) {
 
 }  // namespace
 
+void set_arch(std::optional<std::int64_t> arch) { arch_in_use = code_of(decode_request(-1, arch.value_or(-1)).arch); }
+
 Call linear_call(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
                  std::optional<std::string_view> activation, std::optional<at::ScalarType> out_dtype,
-                 std::optional<std::int64_t> op_class) {
+                 std::optional<std::int64_t> op_class, std::optional<std::int64_t> arch) {
   check_not_scalar(x, kLinear.a, kLinear);
   TORCH_CHECK_VALUE(weight.dim() == 1 || weight.dim() == 2, "warpgemm.linear: weight has shape ", weight.sym_sizes(),
                     ", but must be [out_features, in_features] or [in_features]");
@@ -135,7 +143,7 @@ Call linear_call(const Tensor& x, const Tensor& weight, const OptionalTensor& bi
             .b = weight.dim() == 1 ? autocast(weight).unsqueeze(0) : autocast(weight),
             .residual = residual.value_or(Tensor()),
             .activation = parse_activation(activation, kLinear.op),
-            .request = request_for(op_class, kLinear)};
+            .request = request_for(op_class, arch, kLinear)};
   at::ScalarType result = call.a.scalar_type();
   const at::ScalarType other = call.residual.defined() ? call.residual.scalar_type() : result;
   if (other != result && is_real_float(other) && is_real_float(result)) {

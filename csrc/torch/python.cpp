@@ -79,7 +79,7 @@ Explanation explain(const Tensor& x, const Tensor& weight, const OptionalTensor&
   if (has_subclass || !is_dense(x) || !is_dense(weight)) {
     return {.reason = "ATen runs: F.linear handles tensor subclasses, and sparse and nested tensors"};
   }
-  const Call call = linear_call(x, weight, bias, residual, activation, out_dtype, op_class);
+  const Call call = linear_call(x, weight, bias, residual, activation, out_dtype, op_class, {});
   if (!x.is_cuda()) return {.reason = "ATen runs: the tensors are on device " + x.device().str() + ", not on a GPU"};
   if (x.is_complex()) return {.reason = "ATen runs: there is no kernel for complex dtypes"};
   return explain_on_cuda(call);
@@ -89,7 +89,7 @@ Explanation explain(const Tensor& x, const Tensor& weight, const OptionalTensor&
 Explanation explain_for(const Tensor& x, const Tensor& weight, std::optional<std::string_view> activation,
                         const std::tuple<int, int, int>& device, const std::vector<std::tuple<int, bool>>& build,
                         std::optional<OpClass> op_class, std::optional<Arch> arch) {
-  Call call = linear_call(x, weight, {}, {}, activation, {}, {});
+  Call call = linear_call(x, weight, {}, {}, activation, {}, {}, {});
   call.request = {.op_class = op_class, .arch = arch};
   std::vector<plan::Target> targets;
   targets.reserve(build.size());
@@ -142,6 +142,7 @@ PYBIND11_MODULE(_C, module) {
   bind_enums(module);
   bind_plan(module);
   bind_table(module);
+  module.def("_set_arch", torch::wrap_pybind_function(set_arch));
   using py::literals::operator""_a;
   module.def("_explain", torch::wrap_pybind_function(explain), "x"_a, "weight"_a, "bias"_a, "residual"_a,
              "activation"_a, "out_dtype"_a, "op_class"_a, "has_subclass"_a);

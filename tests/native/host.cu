@@ -8,6 +8,7 @@
 #include <string>
 #include <tuple>
 
+#include "warpgemm/arch/tags.h"
 #include "warpgemm/core/layout.h"
 #include "warpgemm/epilogue/activation.h"
 #include "warpgemm/epilogue/walk.h"
@@ -59,21 +60,25 @@ void layout_gives_each_element_its_own_place() {
 
 // Plays ldmatrix on the addresses that a warp tile gives, and checks what each lane receives against the fragment
 // layout of mma.sync m16n8k16.
-template <Major MajorDimension, int WarpSide>
+template <Major MajorDimension, int WarpSide, int Apart>
 void ldmatrix_delivers_the_instructions_fragments() {
   using Layout = OperandLayout<128, MajorDimension>;
-  using Policy = warp::MmaSyncPolicy<arch::MmaSync<Shape<16, 8, 16>, Float16>>;
+  using Policy = warp::MmaSyncPolicy<arch::MmaSync<Shape<16, 8, 16>, Float16>, Shape<Apart, Apart>>;
   using Tile = warp::MmaSyncTile<Shape<WarpSide, WarpSide>, Policy, Layout, Layout>;
-  for (int origin = 0; origin < 128; origin += WarpSide) {
+  for (int place = 0; place < 128 / WarpSide; ++place) {
+    const Position origin = Tile::origin(place, place);
     for (int i = 0; i < WarpSide / 16 * Tile::kSlices * 32 * 4 * 2; ++i) {
       const int half = i % 2, matrix = i / 2 % 4, lane = i / 8 % 32, slice = i / 256 % 4, block = i / 1024;
       const int pair = lane % 4 * 2 + half;
       const int line = MajorDimension == Major::K ? lane / 4 : pair,
                 along = MajorDimension == Major::K ? pair : lane / 4;
-      const Tile addressing(origin, origin, matrix * 8 + line);
-      const int row = origin + block * 16 + lane / 4, k = slice * 16 + pair;
+      const Tile addressing(origin.row, origin.column, matrix * 8 + line);
+      const int row = origin.row + block * 16 * Apart + lane / 4,
+                column = origin.column + block * 16 * Apart + lane / 4;
+      const int k = slice * 16 + pair;
       CHECK(addressing.offset_a(block, slice) + along * 2 == Layout::offset(row + matrix % 2 * 8, k + matrix / 2 * 8));
-      CHECK(addressing.offset_b(block, slice) + along * 2 == Layout::offset(row + matrix / 2 * 8, k + matrix % 2 * 8));
+      CHECK(addressing.offset_b(block, slice) + along * 2 ==
+            Layout::offset(column + matrix / 2 * 8 * Apart, k + matrix % 2 * 8));
     }
   }
 }
@@ -105,6 +110,33 @@ void walk_finds_every_sum_where_it_belongs() {
     }
   }
   CHECK(seen.size() == Strips * 16 * Columns);
+}
+
+void interleaved_warps_cover_their_tile_once() {
+  using Policy = warp::MmaSyncPolicy<arch::MmaSync<Shape<16, 8, 16>, Float16>, Shape<2, 4>>;
+  using Layout = OperandLayout<128, Major::K>;
+  using Tile = warp::MmaSyncTile<Shape<32, 32>, Policy, Layout, Layout>;
+  using Walk = epilogue::StripWalk<Tile::Accumulator, 16>;
+  std::set<std::pair<int, int>> seen;
+  for (int thread = 0; thread < 16 * kWarpSize; ++thread) {
+    const int warp = thread / kWarpSize, lane = thread % kWarpSize;
+    for (int i = 0; i < Walk::kPieces * Walk::Piece::kValues; ++i) {
+      const int value = i % Walk::Piece::kValues;
+      const Position at = Walk::position(Tile::origin(warp % 4, warp / 4), i / Walk::Piece::kValues)
+                              .moved(Walk::Piece::row(lane, value), Walk::Piece::column(lane, value));
+      CHECK(at.row < 128 && at.column < 128 && at.row / 16 % 2 == warp % 2 && at.column / 8 % 4 == warp / 4);
+      seen.insert({at.row, at.column});
+    }
+  }
+  CHECK(seen.size() == 128 * 128);
+}
+
+void a_capability_gets_the_newest_architecture_that_it_reaches() {
+  CHECK(arch::features_of(52).arch == Arch::Sm50 && arch::features_of(87).arch == Arch::Sm86);
+  CHECK(arch::features_of(110).has_tcgen05() && !arch::features_of(121).has_tcgen05());
+  CHECK(arch::Sm90::kFeatures.has_wgmma() && !arch::Sm100::kFeatures.has_wgmma());
+  CHECK(arch::Sm61::kFeatures.has_dp4a() && !arch::Sm60::kFeatures.has_dp4a());
+  CHECK(arch::Sm75::kMinCapability == 75 && arch::Sm75::kSharedBytes == 65536);
 }
 
 void scheduler_visits_every_tile_once() {
@@ -223,13 +255,19 @@ const std::map<std::string, void (*)()> kTests = {
     TEST(swizzle_matches_the_hardware_patterns),
     TEST(layout_gives_each_element_its_own_place<OperandLayout<192, Major::K>>),
     TEST(layout_gives_each_element_its_own_place<OperandLayout<192, Major::MN>>),
-    TEST(ldmatrix_delivers_the_instructions_fragments<Major::K, 32>),
-    TEST(ldmatrix_delivers_the_instructions_fragments<Major::K, 64>),
-    TEST(ldmatrix_delivers_the_instructions_fragments<Major::MN, 32>),
-    TEST(ldmatrix_delivers_the_instructions_fragments<Major::MN, 64>),
+    TEST(ldmatrix_delivers_the_instructions_fragments<Major::K, 32, 1>),
+    TEST(ldmatrix_delivers_the_instructions_fragments<Major::K, 32, 2>),
+    TEST(ldmatrix_delivers_the_instructions_fragments<Major::K, 64, 1>),
+    TEST(ldmatrix_delivers_the_instructions_fragments<Major::K, 64, 2>),
+    TEST(ldmatrix_delivers_the_instructions_fragments<Major::MN, 32, 1>),
+    TEST(ldmatrix_delivers_the_instructions_fragments<Major::MN, 32, 2>),
+    TEST(ldmatrix_delivers_the_instructions_fragments<Major::MN, 64, 1>),
+    TEST(ldmatrix_delivers_the_instructions_fragments<Major::MN, 64, 2>),
     TEST(walk_finds_every_sum_where_it_belongs<2, 192, 64, 32>),
     TEST(walk_finds_every_sum_where_it_belongs<1, 256, 64, 64>),
     TEST(walk_finds_every_sum_where_it_belongs<4, 64, 16, 64>),
+    TEST(interleaved_warps_cover_their_tile_once),
+    TEST(a_capability_gets_the_newest_architecture_that_it_reaches),
     TEST(scheduler_visits_every_tile_once),
     TEST(scheduler_keeps_a_wave_compact),
     TEST(scheduler_reaches_the_largest_sizes),

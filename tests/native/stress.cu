@@ -100,7 +100,7 @@ Gemm make_gemm(const Memory& memory, int m, int n, int k, Major major, int epilo
 
 template <class Config, Major Layout>
 int stress(const char* name, const Memory& memory) {
-  using Kernel = kernel::HopperGemm<Config, BFloat16, Layout, Layout, Dawdling>;
+  using Kernel = kernel::HopperGemm<Config, BFloat16, Layout, Layout, epilogue::BuiltIn, Dawdling>;
   constexpr int kClusterM = Config::Cluster::kM, kClusterN = Config::Cluster::kN;
   int runs = 0, failures = 0;
   for (int steps = 0; steps <= 2 * Config::kStages + 1; ++steps) {

@@ -39,6 +39,16 @@ WARPGEMM_DEVICE int unhoisted_lane_id() {
   return lane;
 }
 
+// The SM that the thread is on now. Ids need not be consecutive, and a preempted block may move.
+WARPGEMM_DEVICE int sm_id() {
+  int sm;
+  asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
+  return sm;
+}
+
+// Stops the kernel in a debugger.
+WARPGEMM_DEVICE void breakpoint() { asm volatile("brkpt;"); }
+
 // Tells the compiler that a value is the same across the warp, so that what follows from it (addresses, descriptors,
 // branches) can live in uniform registers.
 WARPGEMM_DEVICE int uniform(int value) { return __shfl_sync(~0U, value, 0); }

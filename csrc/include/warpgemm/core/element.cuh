@@ -14,6 +14,12 @@ namespace warpgemm {
 using Float16 = __half;
 using BFloat16 = __nv_bfloat16;
 
+// Names for types that C++ lacks. tf32 lies in memory as fp32, and an instruction ignores its 13 lowest bits.
+struct TFloat32 {};
+struct Int4 {};
+struct UInt4 {};
+struct Bit {};
+
 // `Pair` is two adjacent elements as one word; `pack` rounds to nearest.
 template <class Element>
 struct ElementTraits;

@@ -47,6 +47,8 @@ constexpr std::string_view name_of(Activation value) { return kActivationNames.a
 constexpr std::string_view name_of(OpClass value) { return kOpClassNames.at(static_cast<std::size_t>(value)); }
 constexpr std::string_view name_of(DataType value) { return kDataTypeNames.at(static_cast<std::size_t>(value)); }
 
+enum class MatrixLayout : std::uint8_t { RowMajor, ColumnMajor };
+
 // Which of an operand's two dimensions is contiguous in memory: K, or the other one (M for A, N for B).
 enum class Major : std::uint8_t { K, MN };
 

@@ -66,7 +66,7 @@ class DirectIo {
     // Beside 192 sums there is no room to keep this function's addresses across the epilogue's loop.
     const int lane = arch::unhoisted_lane_id();
     const Position at = Walk::position(origin_, index);
-    const bool whole_rows = matrix.column_stride == 1 && at.column + Piece::kColumns <= gemm_.n;
+    const bool whole_rows = matrix.column_stride == 1 && at.column + Piece::kSpan <= gemm_.n;
 #pragma unroll
     for (int first = 0; first < 4; first += 2) {  // the first value of each of the lane's two rows
       const Position start = at.moved(Piece::row(lane, first), Piece::column(lane, first));
@@ -79,7 +79,7 @@ class DirectIo {
         const int columns_left = gemm_.n - start.column;
         const std::int64_t stride = matrix.column_stride;
 #pragma unroll
-        for (int i = first; i < Piece::kValues; i += 4, row += 8 * stride) {
+        for (int i = first; i < Piece::kValues; i += 4, row += Piece::kBlockStride * stride) {
           if (Piece::column(0, i) < columns_left) on_element(i, row[0]);
           if (Piece::column(0, i + 1) < columns_left) on_element(i + 1, row[stride]);
         }

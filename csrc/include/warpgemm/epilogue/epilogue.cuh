@@ -11,11 +11,30 @@
 
 namespace warpgemm::epilogue {
 
+// A kernel's activation is whichever of the library's Gemm::activation names...
+struct BuiltIn {
+  template <class Use>
+  WARPGEMM_DEVICE void with_functor(const Gemm& gemm, Use use) const {
+    with_activation(gemm.activation, use);
+  }
+};
+
+// ...or always one functor, which has `float forward(float) const` and may carry run-time values.
+template <class Functor>
+struct Always {
+  Functor functor;
+
+  template <class Use>
+  WARPGEMM_DEVICE void with_functor(const Gemm& /*gemm*/, Use use) const {
+    use(functor);
+  }
+};
+
 // `each(step)` calls `step(piece, index)` on the pieces in hand. With `StoresEarly`, a piece that needs nothing after
 // its activation is stored at once, while the next is computed: up to 8% on a short K, for a copy of the store's code
 // in each activation.
-template <bool StoresEarly, class Each, class Io>
-WARPGEMM_DEVICE void run_steps(Each each, const Gemm& gemm, Io& io) {
+template <bool StoresEarly, class Each, class Activations, class Io>
+WARPGEMM_DEVICE void run_steps(Each each, const Gemm& gemm, const Activations& activations, Io& io) {
   if (gemm.bias) {
     each([&](auto& piece, int index) { io.scale_and_add_bias(piece, index); });
   } else if (gemm.alpha != 1) {
@@ -25,7 +44,7 @@ WARPGEMM_DEVICE void run_steps(Each each, const Gemm& gemm, Io& io) {
   if (gemm.preactivation) each([&](auto& piece, int index) { io.store_preactivation(piece, index); });
 
   const bool stores_early = StoresEarly && !gemm.residual;
-  with_activation(gemm.activation, [&](auto functor) {
+  activations.with_functor(gemm, [&](auto functor) {
     each([&](auto& piece, int index) {
       piece.transform([&](float value) { return functor.forward(value); });
       if (stores_early) io.store_output(piece, index);
@@ -38,8 +57,9 @@ WARPGEMM_DEVICE void run_steps(Each each, const Gemm& gemm, Io& io) {
 }
 
 // The whole accumulator at once, in place and in straight-line code: the fast form.
-template <class Walk, class Io>
-WARPGEMM_DEVICE void finish_unrolled(typename Walk::Accumulator& sum, const Gemm& gemm, Io& io) {
+template <class Walk, class Activations, class Io>
+WARPGEMM_DEVICE void finish_unrolled(typename Walk::Accumulator& sum, const Gemm& gemm, const Activations& activations,
+                                     Io& io) {
   const auto each = [&](auto step) {
 #pragma unroll
     for (int index = 0; index < Walk::kPieces; ++index) {
@@ -47,18 +67,19 @@ WARPGEMM_DEVICE void finish_unrolled(typename Walk::Accumulator& sum, const Gemm
       arch::pin_registers(Walk::piece(sum, index).values);  // else the arithmetic is put off, and its inputs spill
     }
   };
-  run_steps<true>(each, gemm, io);
+  run_steps<true>(each, gemm, activations, io);
 }
 
 // One piece at a time, in a loop: for an Io whose code is too long to repeat for each piece. The branches cost about
 // 300 cycles a piece.
-template <class Walk, class Io>
-WARPGEMM_DEVICE void finish_looped(typename Walk::Accumulator& sum, const Gemm& gemm, Io& io) {
+template <class Walk, class Activations, class Io>
+WARPGEMM_DEVICE void finish_looped(typename Walk::Accumulator& sum, const Gemm& gemm, const Activations& activations,
+                                   Io& io) {
 #pragma unroll 1
   for (int index = 0; index < Walk::kPieces; ++index) {
     typename Walk::Piece piece;
     Walk::copy_piece(piece, sum, index);
-    run_steps<false>([&](auto step) { step(piece, index); }, gemm, io);
+    run_steps<false>([&](auto step) { step(piece, index); }, gemm, activations, io);
   }
 }
 

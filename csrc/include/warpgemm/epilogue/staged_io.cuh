@@ -38,6 +38,7 @@ class StagedIo {
   static constexpr int kBufferBytes = Piece::kRows * kRowBytes;
   static constexpr int kBlocks = Piece::kColumns / 16;  // of 16 x 16, one stmatrix each
   static constexpr int kTileColumns = Walk::Accumulator::kColumns;
+  static_assert(Piece::kSpan == Piece::kColumns, "TMA moves a piece as one box");
 
  public:
   static constexpr int kWarpBytes = Buffers * kBufferBytes;

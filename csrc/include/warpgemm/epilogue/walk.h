@@ -10,7 +10,7 @@ namespace warpgemm::epilogue {
 template <class AccumulatorType, int PieceColumns>
 struct StripWalk {
   using Accumulator = AccumulatorType;
-  using Piece = warp::Strip<PieceColumns>;
+  using Piece = warp::Strip<PieceColumns, Accumulator::kBlockStride>;
   static_assert(Accumulator::kColumns % PieceColumns == 0);
 
   static constexpr int kPiecesPerStrip = Accumulator::kColumns / PieceColumns;
@@ -18,7 +18,7 @@ struct StripWalk {
 
   // From the warp's first column to the piece's.
   static WARPGEMM_HOST_DEVICE constexpr int column(unsigned index) {
-    return static_cast<int>(index % kPiecesPerStrip * PieceColumns);
+    return static_cast<int>(index % kPiecesPerStrip * Piece::kSpan);
   }
 
   static WARPGEMM_HOST_DEVICE constexpr Position position(Position warp_origin, unsigned index) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "warpgemm/arch/tags.h"
 #include "warpgemm/epilogue/direct_io.cuh"
 #include "warpgemm/epilogue/epilogue.cuh"
 #include "warpgemm/epilogue/staged_io.cuh"
@@ -22,7 +23,8 @@ namespace warpgemm::kernel {
 //   kStages          the length of the ring
 //   kPieceColumns    the width that the epilogue moves at a time, 32 or 64
 //   kStagingBuffers  how many such pieces each warp can have on their way to or from global memory
-template <class Config, class Element, Major MajorA, Major MajorB, class Pacing = arch::FullSpeed>
+template <class Config, class Element, Major MajorA, Major MajorB, class Activations = epilogue::BuiltIn,
+          class Pacing = arch::FullSpeed>
 class HopperGemm {
   using Tile = typename Config::Tile;
   using Cluster = typename Config::Cluster;
@@ -59,7 +61,7 @@ class HopperGemm {
  public:
   static constexpr int kThreads = (1 + kConsumers) * arch::kWarpgroupSize, kMinBlocks = 1;
   static constexpr int kSharedBytes = kLoadedOffset + kLoadedBarriers * arch::Mbarrier::kBytes;
-  static_assert(kSharedBytes <= 227 * 1024, "more shared memory than a Hopper block can have");
+  static_assert(kSharedBytes <= arch::Sm90::kSharedBytes, "more shared memory than a Hopper block can have");
 
   struct Parameters {
     arch::TensorMap a, b;
@@ -67,14 +69,16 @@ class HopperGemm {
     Gemm gemm;
     Order order;  // of clusters' tiles
     int steps;    // of K
+    Activations activations;
   };
 
   // The operands must have vector rows along MajorA and MajorB.
-  static cudaError_t launch(const Gemm& gemm, const Queue& queue) {
+  static cudaError_t launch(const Gemm& gemm, const Queue& queue, Activations activations = {}) {
     if (!Order::can_number(gemm.output_extent())) return cudaErrorInvalidValue;
     Parameters parameters{.gemm = gemm,
                           .order = Order(gemm.output_extent(), kBandRows / (Tile::kM * Cluster::kM)),
-                          .steps = ceil_div(gemm.k, Tile::kK)};
+                          .steps = ceil_div(gemm.k, Tile::kK),
+                          .activations = activations};
     if (parameters.order.count() == 0) return cudaSuccess;
     if (parameters.steps > 0) {
       if (const cudaError_t error = LoaderA::encode(parameters.a, gemm.a, gemm.a_extent())) return error;
@@ -211,10 +215,10 @@ class HopperGemm {
       if (kTakeTurns) cursor.skip(steps);
 
       if (parameters.staged.enabled) {
-        epilogue::finish_unrolled<Walk>(sum, parameters.gemm, io);
+        epilogue::finish_unrolled<Walk>(sum, parameters.gemm, parameters.activations, io);
       } else {
         const epilogue::DirectIo<Element, DirectWalk> direct(parameters.gemm, origin);
-        epilogue::finish_looped<DirectWalk>(sum, parameters.gemm, direct);
+        epilogue::finish_looped<DirectWalk>(sum, parameters.gemm, parameters.activations, direct);
       }
     }
     io.drain();

@@ -18,8 +18,9 @@ namespace warpgemm::kernel {
 //   WarpTile  a warp's M x N
 //   kStages   the number of stages in shared memory
 //   kGathers  whether operands are read element by element, with any strides, and not in vectors
-// The Policy names the instruction, and with it the element type.
-template <class Config, class Policy, Major MajorA, Major MajorB>
+// The Policy names the instruction, and with it the element type. `Activations` is epilogue::BuiltIn, or
+// epilogue::Always with a functor of the user's own.
+template <class Config, class Policy, Major MajorA, Major MajorB, class Activations = epilogue::BuiltIn>
 class MultistageGemm {
   using Tile = typename Config::Tile;
   using WarpShape = typename Config::WarpTile;
@@ -33,6 +34,8 @@ class MultistageGemm {
   using Io = epilogue::DirectIo<typename Policy::Instruction::Element, Walk>;
   using Order = TileOrder<Tile>;
   static constexpr int kStageBytes = LayoutA::kBytes + LayoutB::kBytes;
+  static_assert(kWarpRows % Policy::Distance::kM == 0 && kWarpColumns % Policy::Distance::kN == 0,
+                "interleaved warps must fill the gaps that each leaves");
   static_assert(Tile::kK == LayoutA::kDepth && kStages >= 2 && WarpTile::kSlices % 2 == 0);
 
  public:
@@ -42,27 +45,29 @@ class MultistageGemm {
   struct Parameters {
     Gemm gemm;
     Order order;
+    Activations activations;
   };
 
   // Unless the kernel gathers, the operands must have vector rows along MajorA and MajorB.
-  static cudaError_t launch(const Gemm& gemm, const Queue& queue) {
+  static cudaError_t launch(const Gemm& gemm, const Queue& queue, Activations activations = {}) {
     if (!Order::can_number(gemm.output_extent())) return cudaErrorInvalidValue;
     const Order order(gemm.output_extent(), kBandRows / Tile::kM);
-    return kernel::launch<MultistageGemm>({gemm, order}, {.blocks = order.count()}, queue);
+    return kernel::launch<MultistageGemm>({gemm, order, activations}, {.blocks = order.count()}, queue);
   }
 
   static WARPGEMM_DEVICE void run(const Parameters& parameters, char* shared) {
 #if WARPGEMM_HAS_SM80
     const Position tile = parameters.order[blockIdx.x];
     const int warp = arch::warp_id();
-    const int row = warp % kWarpRows * WarpShape::kM, column = warp / kWarpRows * WarpShape::kN;
+    const Position own = WarpTile::origin(warp % kWarpRows, warp / kWarpRows);
 
     typename WarpTile::Accumulator sum;
     sum.clear();
     // With no K, the operands' addresses and strides may be anything.
-    if (parameters.gemm.k > 0) multiply(sum, parameters.gemm, tile, WarpTile(row, column, arch::lane_id()), shared);
-    const Io io(parameters.gemm, tile.moved(row, column));
-    epilogue::finish_looped<Walk>(sum, parameters.gemm, io);
+    if (parameters.gemm.k > 0)
+      multiply(sum, parameters.gemm, tile, WarpTile(own.row, own.column, arch::lane_id()), shared);
+    const Io io(parameters.gemm, tile.moved(own.row, own.column));
+    epilogue::finish_looped<Walk>(sum, parameters.gemm, parameters.activations, io);
 #else
     __trap();
 #endif

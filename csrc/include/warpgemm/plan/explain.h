@@ -42,7 +42,8 @@ inline std::string why_refused(const Gemm& gemm, const Machine& machine, const R
     able.append(able.empty() ? "" : ", ").append(kOpClassNames.at(code));
     able += " (Sm" + std::to_string(static_cast<int>(other.kernel->arch)) + ")";
   }
-  return text.str() + (able.empty() ? "No class can: leave op_class as None, and ATen runs it" : "These can: " + able);
+  return text.str() + (able.empty() ? "No class can: leave op_class as None, outside use_arch, and ATen runs it"
+                                    : "These can: " + able);
 }
 
 inline Explanation explain(const Plan& plan, const Gemm& gemm, const Machine& machine, const Request& request = {}) {

@@ -26,7 +26,7 @@ struct Kernel {
   int cluster_m = 1, cluster_n = 1;
   Schedule schedule = Schedule::SharedTile;
   int stages;
-  int shared_bytes;
+  int shared_bytes = 0;
 
   // Such as wgmma_bf16_kk_128x256_2x1_shared.
   [[nodiscard]] std::string name() const {

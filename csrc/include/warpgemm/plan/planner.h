@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include "warpgemm/arch/tags.h"
 #include "warpgemm/core/problem.h"
 #include "warpgemm/plan/cost.h"
 #include "warpgemm/plan/device.h"
@@ -37,25 +38,25 @@ struct Plan {
   double cycles = 0;                            // estimated
 };
 
-// Whether the device has the kernel's instructions and shared memory, and the loaded code has its body.
+// Whether an architecture has the kernel's instructions.
+inline bool has_instructions(const arch::Features& features, const Kernel& kernel) {
+  if (kernel.loop == MainLoop::Hopper) return features.has_wgmma();
+  return features.has_mma_sync() && features.arch >= kernel.arch;
+}
+
+// Whether the device has the kernel's shared memory, and the code that it loads has the kernel's body.
 inline bool can_run(const Kernel& kernel, const Device& device, std::optional<Target> loaded) {
   if (!loaded || kernel.shared_bytes > device.shared_bytes) return false;
-  const int needed = static_cast<int>(kernel.arch);
-  if (kernel.loop == MainLoop::Hopper)
-    return device.capability == needed && loaded->capability == needed && !loaded->is_ptx;
-  return loaded->capability >= needed;
+  return has_instructions(arch::features_of(loaded->capability), kernel) &&
+         !(kernel.loop == MainLoop::Hopper && loaded->is_ptx);
 }
 
 inline bool satisfies(const Kernel& kernel, const Request& request, const Device& device) {
   if (request.op_class && kernel.op_class != *request.op_class) return false;
   if (!request.arch) return true;
-  if (static_cast<int>(*request.arch) > device.capability) return false;
-  return kernel.loop == MainLoop::Hopper ? kernel.arch == *request.arch : kernel.arch <= *request.arch;
-}
-
-// Data-centre Blackwell and Thor reach their rate only with tcgen05, which we do not have.
-inline bool outruns_our_instructions(const Device& device) {
-  return device.capability >= 100 && device.capability < 120;
+  const arch::Features asked = arch::features_of(*request.arch);
+  return asked.capability() <= device.capability && has_instructions(asked, kernel) &&
+         kernel.shared_bytes <= asked.shared_bytes();
 }
 
 // How an operand can be read.
@@ -73,7 +74,7 @@ struct Access {
 inline Plan choose(const Gemm& gemm, const Machine& machine, const Request& request = {}) {
   const Device& device = machine.device;
   const bool forced = request.op_class || request.arch;
-  if (!forced && outruns_our_instructions(device)) return {.outcome = Outcome::Slower};
+  if (!forced && arch::features_of(device.capability).has_tcgen05()) return {.outcome = Outcome::Slower};
 
   const std::optional<Target> loaded = loaded_target(device, machine.build);
   const Access a = Access::of(gemm.a, gemm.a_extent());
