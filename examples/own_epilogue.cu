@@ -18,9 +18,9 @@ struct SoftCap {
 };
 
 struct Config {
-  using Tile = Shape<128, 64, 64>;
+  using Tile = Shape<128, 64>;
   using WarpTile = Shape<64, 32>;
-  static constexpr int kStages = 3;
+  static constexpr int kStages = 3, kMinBlocks = 2;
   static constexpr bool kGathers = false;
 };
 
@@ -57,7 +57,7 @@ int main() {
   int wrong = 0;
   for (int i = 0; i < kM * kN; ++i) {
     float sum = 0;
-    for (int k = 0; k < kK; ++k) sum += to_float(a[i / kN * kK + k]) * to_float(b[i % kN * kK + k]);
+    for (int k = 0; k < kK; ++k) sum += widen(a[i / kN * kK + k]) * widen(b[i % kN * kK + k]);
     wrong += std::fabs(output[i] - functor.forward(sum)) < 1e-4F ? 0 : 1;
   }
   std::printf("%d of %d elements are wrong\n", wrong, kM * kN);

@@ -27,7 +27,7 @@ def gradients(function, tensors, gradient, activation, dtype=None):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("size", [((3, 200), 264, 136), (333, 201, 77)], ids=["aligned", "ragged"])
-def test_gradients_are_as_close_to_float64_as_eager_pytorchs(device, dtype, activation, size):
+def test_gradients_are_as_close_widen64_as_eager_pytorchs(device, dtype, activation, size):
     tensors = layer(*size, device, dtype)
     gradient = torch.randn_like(tensors[3])
     exact = gradients(eager, tensors, gradient, activation, torch.float64)

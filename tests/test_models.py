@@ -41,7 +41,7 @@ def step(model, tokens):
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])
-def test_outputs_and_gradients_are_as_close_to_float64_as_the_originals(device, family):
+def test_outputs_and_gradients_are_as_close_widen64_as_the_originals(device, family):
     original, tokens = build(family, device)
     converted, precise = wg.convert(copy.deepcopy(original), force=True), copy.deepcopy(original).double()
     assert not any(type(module) is nn.Linear for module in converted.modules())

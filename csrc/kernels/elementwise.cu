@@ -6,26 +6,42 @@
 namespace warpgemm::kernels {
 namespace {
 
-template <class Element>
-cudaError_t launch_as(const EpilogueGradient& problem, float* scratch, const kernel::Queue& queue) {
-  return problem.incoming.type == DataType::Float32
-             ? kernel::EpilogueGradientKernel<Element, float>::launch(problem, scratch, queue)
-             : kernel::EpilogueGradientKernel<Element, Element>::launch(problem, scratch, queue);
+// Calls `use` with the kernel for a problem's types.
+template <class Use>
+auto with_kernel(const EpilogueGradient& problem, Use use) {
+  using kernel::EpilogueGradientKernel;
+  const bool wide = problem.incoming.type == DataType::Float32;
+  switch (problem.type) {
+    case DataType::Float16:
+      return wide ? use(EpilogueGradientKernel<Float16, float>{}) : use(EpilogueGradientKernel<Float16, Float16>{});
+    case DataType::BFloat16:
+      return wide ? use(EpilogueGradientKernel<BFloat16, float>{}) : use(EpilogueGradientKernel<BFloat16, BFloat16>{});
+    case DataType::Float32: return use(EpilogueGradientKernel<float, float>{});
+    default: return use(EpilogueGradientKernel<double, double>{});
+  }
 }
 
 }  // namespace
 
-std::int64_t scratch_size(const EpilogueGradient& problem) {
-  return kernel::EpilogueGradientKernel<Float16, float>::scratch_size(problem);  // the same for every type
+std::int64_t scratch_bytes(const EpilogueGradient& problem) {
+  return with_kernel(problem, [&]<class Kernel>(Kernel) -> std::int64_t {
+    return Kernel::scratch_size(problem) * sizeof(typename Kernel::Sum);
+  });
 }
 
-cudaError_t launch(const EpilogueGradient& problem, float* scratch, const kernel::Queue& queue) {
-  return problem.type == DataType::Float16 ? launch_as<Float16>(problem, scratch, queue)
-                                           : launch_as<BFloat16>(problem, scratch, queue);
+cudaError_t launch(const EpilogueGradient& problem, void* scratch, const kernel::Queue& queue) {
+  return with_kernel(problem, [&]<class Kernel>(Kernel) {
+    return Kernel::launch(problem, static_cast<typename Kernel::Sum*>(scratch), queue);
+  });
 }
 
 cudaError_t realign(const Matrix& from, const Matrix& to, Extent extent, const kernel::Queue& queue) {
-  return kernel::Realign::launch(from, to, extent, queue);
+  switch (size_of(from.type)) {
+    case 1: return kernel::Realign<std::uint8_t>::launch(from, to, extent, queue);
+    case 2: return kernel::Realign<std::uint16_t>::launch(from, to, extent, queue);
+    case 4: return kernel::Realign<std::uint32_t>::launch(from, to, extent, queue);
+    default: return kernel::Realign<std::uint64_t>::launch(from, to, extent, queue);
+  }
 }
 
 }  // namespace warpgemm::kernels

@@ -8,7 +8,7 @@ namespace warpgemm::kernels {
 
 // Moves the least data for its products: the choice for a long K.
 struct Shared128x256 {
-  using Tile = Shape<128, 256, 64>;
+  using Tile = Shape<128, 256>;
   using Cluster = Shape<2, 1>;
   static constexpr Schedule kSchedule = Schedule::SharedTile;
   static constexpr int kStages = 4, kPieceColumns = 64, kStagingBuffers = 2;
@@ -16,7 +16,7 @@ struct Shared128x256 {
 
 // The largest tile that one warpgroup's registers hold: the choice for a short K, or a costly epilogue.
 struct Turns128x192 {
-  using Tile = Shape<128, 192, 64>;
+  using Tile = Shape<128, 192>;
   using Cluster = Shape<1, 2>;
   static constexpr Schedule kSchedule = Schedule::TakeTurns;
   static constexpr int kStages = 4, kPieceColumns = 32, kStagingBuffers = 6;
@@ -26,7 +26,7 @@ struct Turns128x192 {
 // with steps this short, multicast is slower than separate reads.
 template <int M, int N, int Stages>
 struct Turns {
-  using Tile = Shape<M, N, 64>;
+  using Tile = Shape<M, N>;
   using Cluster = Shape<1, 1>;
   static constexpr Schedule kSchedule = Schedule::TakeTurns;
   static constexpr int kStages = Stages, kPieceColumns = 64, kStagingBuffers = 2;

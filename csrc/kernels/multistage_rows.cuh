@@ -1,70 +1,89 @@
-// Which mma.sync kernels are built, for each 16-bit type. kernel/multistage.cuh says what a configuration's fields
-// mean; `Distance` goes to the warp policy.
+// Which multistage kernels are built. `Table` is Rows, or a test's stand-in for it.
 #pragma once
 
-#include "kernels/rows.h"
+#include "kernels/multistage_configs.h"
 #include "warpgemm/kernel/multistage.cuh"
+#include "warpgemm/plan/kernel.h"
 
 namespace warpgemm::kernels {
 
-// 96 KiB, to fit the 99 of Sm86, Sm89 and Sm120.
-struct Multistage128x128 {
-  using Tile = Shape<128, 128, 64>;
-  using WarpTile = Shape<64, 64>;
-  using Distance = Shape<1, 1>;
-  static constexpr int kStages = 3;
-  static constexpr bool kGathers = false;
-};
-
-struct Multistage64x64 {
-  using Tile = Shape<64, 64, 64>;
-  using WarpTile = Shape<32, 32>;
-  using Distance = Shape<2, 1>;
-  static constexpr int kStages = 4;
-  static constexpr bool kGathers = false;
-};
-
-// For small unaligned problems, where a realigning copy would cost more than it saves. Its loads are synchronous, so
-// more stages would not help.
-struct Gather64x64 {
-  using Tile = Shape<64, 64, 64>;
-  using WarpTile = Shape<16, 32>;
-  using Distance = Shape<1, 2>;
-  static constexpr int kStages = 2;
-  static constexpr bool kGathers = true;
-};
-
-template <class Element, class Config, Major MajorA, Major MajorB>
-void add_multistage_row(Rows& rows) {
-  using Policy = warp::MmaSyncPolicy<arch::MmaSync<Shape<16, 8, 16>, Element>, typename Config::Distance>;
-  using Kernel = kernel::MultistageGemm<Config, Policy, MajorA, MajorB>;
-  rows.add<Kernel>({.loop = plan::MainLoop::Multistage,
-                    .op_class = OpClass::TensorOp,
-                    .arch = Arch::Sm80,
-                    .instruction = "mma.sync",
-                    .type = ElementTraits<Element>::kType,
-                    .major_a = MajorA,
-                    .major_b = MajorB,
-                    .gathers = Config::kGathers,
-                    .tile_m = Config::Tile::kM,
-                    .tile_n = Config::Tile::kN,
-                    .tile_k = Config::Tile::kK,
-                    .stages = Config::kStages});
+// `rate` is the multiply-adds a cycle that one SM of an H100 reaches, roughly.
+template <class Policy, class Config, Major MajorA = Major::K, Major MajorB = Major::K, class Table>
+void add_row(Table& table, int rate, bool has_other_layouts = false) {
+  using Instruction = typename Policy::Instruction;
+  using Element = typename Instruction::Element;
+  constexpr OpClass kClass = Policy::kOpClass;
+  table.template add<kernel::MultistageGemm<Config, Policy, MajorA, MajorB>>(
+      {.loop = plan::MainLoop::Multistage,
+       .op_class = kClass,
+       .arch = Instruction::Architecture::kFeatures.arch,
+       .instruction = kClass == OpClass::Simt       ? "fma"
+                      : kClass == OpClass::TensorOp ? "mma.sync"
+                                                    : "wmma",
+       .type = ElementTraits<Element>::kType,
+       .rounds_to_tf32 = std::is_same_v<Element, TFloat32>,
+       .major_a = MajorA,
+       .major_b = MajorB,
+       .gathers = Config::kGathers,
+       .takes_transposed_copies = !has_other_layouts,
+       .tile_m = Config::Tile::kM,
+       .tile_n = Config::Tile::kN,
+       .stages = Config::kStages,
+       .rate = rate});
 }
 
-template <class Element, class Config>
-void add_every_layout(Rows& rows) {
-  add_multistage_row<Element, Config, Major::K, Major::K>(rows);
-  add_multistage_row<Element, Config, Major::K, Major::MN>(rows);
-  add_multistage_row<Element, Config, Major::MN, Major::MN>(rows);
-  add_multistage_row<Element, Config, Major::MN, Major::K>(rows);
+template <class Element, int M, int K, class Distance = Shape<1, 1>>
+using MmaSync = warp::MmaSyncPolicy<arch::MmaSync<Shape<M, 8, K>, Element>, Distance>;
+
+template <class Policy, class Config, class Table>
+void add_every_layout(Table& table, int rate) {
+  add_row<Policy, Config, Major::K, Major::K>(table, rate, true);
+  add_row<Policy, Config, Major::K, Major::MN>(table, rate, true);
+  add_row<Policy, Config, Major::MN, Major::MN>(table, rate, true);
+  add_row<Policy, Config, Major::MN, Major::K>(table, rate, true);
 }
 
-template <class Element>
-void add_multistage(Rows& rows) {
-  add_every_layout<Element, Multistage128x128>(rows);
-  add_every_layout<Element, Multistage64x64>(rows);
-  add_multistage_row<Element, Gather64x64, Major::K, Major::K>(rows);
+// From Sm80.
+template <class Element, class Table>
+void add_mma_sync_16_bit(Table& table) {
+  add_every_layout<MmaSync<Element, 16, 16>, Large<3>>(table, 1024);
+  add_every_layout<MmaSync<Element, 16, 16, Shape<2, 1>>, Small<4>>(table, 1024);
+  add_row<MmaSync<Element, 16, 16, Shape<1, 2>>, Gather>(table, 1024, true);
+}
+
+// The other types, and Turing's smaller instructions.
+template <class Table>
+void add_mma_sync_others(Table& table) {
+  add_row<MmaSync<Float16, 16, 8>, Large<2>>(table, 400);
+  add_row<MmaSync<std::int8_t, 8, 16>, Large<2>>(table, 800);
+  add_row<MmaSync<std::int8_t, 16, 32>, Large<3>>(table, 2048);
+  add_row<MmaSync<std::int8_t, 16, 32>, Small<4>>(table, 2048);
+  add_row<MmaSync<TFloat32, 16, 8>, Large<3>>(table, 400);
+  add_row<MmaSync<TFloat32, 16, 8>, Small<4>>(table, 400);
+  add_row<MmaSync<double, 8, 4>, Small<3>>(table, 60);
+  add_row<MmaSync<double, 16, 8>, Small<3>>(table, 120);
+}
+
+template <class Table>
+void add_wmma(Table& table) {
+  using Cube = Shape<16, 16, 16>;
+  add_row<warp::WmmaPolicy<Cube, Float16>, Large<2>>(table, 800);
+  add_row<warp::WmmaPolicy<Cube, Float16>, Small<2>>(table, 800);
+  add_row<warp::WmmaPolicy<Cube, BFloat16>, Large<2>>(table, 800);
+  add_row<warp::WmmaPolicy<Cube, BFloat16>, Small<2>>(table, 800);
+  add_row<warp::WmmaPolicy<Cube, std::int8_t>, Small<2>>(table, 800);
+  add_row<warp::WmmaPolicy<Shape<16, 16, 8>, TFloat32>, Small<3>>(table, 200);
+  add_row<warp::WmmaPolicy<Shape<8, 8, 4>, double>, Small<3>>(table, 60);
+}
+
+template <class Table>
+void add_simt(Table& table) {
+  add_row<warp::SimtPolicy<float, 8>, LargeSimt>(table, 90);
+  add_row<warp::SimtPolicy<float>, Small<2>>(table, 70);
+  add_row<warp::SimtPolicy<double>, SmallSimtDouble>(table, 40);
+  add_row<warp::SimtPolicy<Float16, 8>, Small<2>>(table, 60);
+  add_row<warp::SimtPolicy<BFloat16, 8>, Small<2>>(table, 60);
+  add_row<warp::SimtPolicy<std::int8_t, 8>, Small<2>>(table, 200);
 }
 
 }  // namespace warpgemm::kernels

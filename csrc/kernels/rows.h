@@ -17,6 +17,7 @@ struct Rows {
   template <class Kernel>
   void add(const plan::Kernel& description) {
     kernels.push_back(description);
+    kernels.back().tile_k = Kernel::kDepth;
     kernels.back().shared_bytes = Kernel::kSharedBytes;
     launchers.push_back([](const Gemm& gemm, const kernel::Queue& queue) { return Kernel::launch(gemm, queue); });
   }
@@ -26,7 +27,11 @@ void add_hopper_forward_fp16(Rows& rows);
 void add_hopper_forward_bf16(Rows& rows);
 void add_hopper_backward_fp16(Rows& rows);
 void add_hopper_backward_bf16(Rows& rows);
-void add_multistage_fp16(Rows& rows);
-void add_multistage_bf16(Rows& rows);
+void add_hopper_other_types(Rows& rows);
+void add_mma_sync_fp16(Rows& rows);
+void add_mma_sync_bf16(Rows& rows);
+void add_mma_sync_other_types(Rows& rows);
+void add_wmma_all_types(Rows& rows);
+void add_simt_all_types(Rows& rows);
 
 }  // namespace warpgemm::kernels

@@ -17,9 +17,9 @@ std::span<const plan::Target> build_targets();
 // `kernel` is an element of table().
 cudaError_t launch(const plan::Kernel& kernel, const Gemm& gemm, const kernel::Queue& queue);
 
-// `scratch` holds scratch_size(problem) floats.
-std::int64_t scratch_size(const EpilogueGradient& problem);
-cudaError_t launch(const EpilogueGradient& problem, float* scratch, const kernel::Queue& queue);
+// `scratch` holds scratch_bytes(problem).
+std::int64_t scratch_bytes(const EpilogueGradient& problem);
+cudaError_t launch(const EpilogueGradient& problem, void* scratch, const kernel::Queue& queue);
 
 cudaError_t realign(const Matrix& from, const Matrix& to, Extent extent, const kernel::Queue& queue);
 

@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
+#include <cmath>
 #include <string>
 
 #include "warpgemm/arch/tags.h"
@@ -31,11 +32,22 @@ std::string listed(const std::array<std::string_view, Count>& names, std::size_t
 
 // fp32 may stand beside 16-bit operands where a value enters or leaves the epilogue.
 void check_dtype(at::ScalarType dtype, std::string_view name, bool allows_fp32, const Call& call, const Names& names) {
-  const at::ScalarType expected = call.a.scalar_type();
+  const bool is_operand = name == names.b;
+  const at::ScalarType expected = is_operand ? call.a.scalar_type() : result_dtype(call.a.scalar_type());
   const bool or_fp32 = allows_fp32 && is_16_bit(expected);
   TORCH_CHECK_TYPE(dtype == expected || (or_fp32 && dtype == at::kFloat), "warpgemm.", names.op, ": ", name, " is ",
-                   dtype_name(dtype), ", but must have the dtype of ", names.a, ", ", dtype_name(expected),
+                   dtype_name(dtype), ", but must have the dtype of ",
+                   expected == call.a.scalar_type() ? names.a : "the sums", ", ", dtype_name(expected),
                    or_fp32 ? ", or be torch.float32" : "");
+}
+
+void check_integer_epilogue(const Call& call, const Names& names) {
+  TORCH_CHECK_VALUE(call.activation == Activation::None, "warpgemm.", names.op, ": activation must be None for int8");
+  for (const c10::Scalar* factor : {&call.alpha, &call.beta}) {
+    const double value = factor->toDouble();
+    TORCH_CHECK_VALUE(value == std::trunc(value) && std::abs(value) <= INT32_MAX, "warpgemm.", names.op,
+                      ": for int8, alpha and beta must be whole numbers within int32, not ", value);
+  }
 }
 
 void check_beside_a(const Tensor& tensor, std::string_view name, bool allows_fp32, const Call& call,
@@ -104,9 +116,10 @@ c10::SymDimVector Call::output_sizes() const {
 }
 
 void check(const Call& call, const Names& names) {
-  TORCH_CHECK_TYPE(is_real_float(call.a.scalar_type()) || call.a.is_complex(), "warpgemm.", names.op, ": ", names.a,
-                   " is ", dtype_name(call.a.scalar_type()), ", but its dtype must be float16, bfloat16, float32, ",
-                   "float64 or complex");
+  const bool is_int8 = call.a.scalar_type() == at::kChar;
+  TORCH_CHECK_TYPE(is_real_float(call.a.scalar_type()) || call.a.is_complex() || is_int8, "warpgemm.", names.op, ": ",
+                   names.a, " is ", dtype_name(call.a.scalar_type()),
+                   ", but its dtype must be float16, bfloat16, float32, ", "float64, int8 or complex");
   check_beside_a(call.b, names.b, false, call, names);
   check_beside_a(call.bias, "bias", false, call, names);
   check_beside_a(call.c, names.c, true, call, names);
@@ -117,14 +130,16 @@ void check(const Call& call, const Names& names) {
   TORCH_CHECK_VALUE(!(call.a.is_complex() && call.a.is_cuda() && (call.request.op_class || call.request.arch)),
                     "warpgemm.", names.op,
                     ": no op_class multiplies complex dtypes; leave it as None, outside use_arch, and ATen runs");
+  if (is_int8) check_integer_epilogue(call, names);
   check_shapes(call, names);
 }
 
 void check(const BackwardCall& call) {
   const char* op = "warpgemm._epilogue_backward: ";
   const at::ScalarType incoming = call.incoming.scalar_type();
-  TORCH_CHECK_TYPE(is_real_float(call.dtype) && (incoming == call.dtype || incoming == at::kFloat), op, "incoming is ",
-                   dtype_name(incoming), ", and cannot give gradients of dtype ", dtype_name(call.dtype));
+  TORCH_CHECK_TYPE(
+      is_real_float(call.dtype) && (incoming == call.dtype || (incoming == at::kFloat && is_16_bit(call.dtype))), op,
+      "incoming is ", dtype_name(incoming), ", and cannot give gradients of dtype ", dtype_name(call.dtype));
   TORCH_CHECK_VALUE(call.incoming.dim() >= 1, op, "incoming must have at least one dimension");
   if (call.activation == Activation::None) return;
   const Tensor& saved = call.preactivation;

@@ -63,6 +63,9 @@ inline bool is_real_float(at::ScalarType dtype) {
   return is_16_bit(dtype) || dtype == at::kFloat || dtype == at::kDouble;
 }
 
+// Of the output by default, and of what is added to it.
+inline at::ScalarType result_dtype(at::ScalarType operands) { return operands == at::kChar ? at::kInt : operands; }
+
 // These raise an error that names the argument at fault. Each private op checks its own arguments before it computes.
 void check(const Call& call, const Names& names);
 void check(const BackwardCall& call);

@@ -1,6 +1,7 @@
 // The private ops on CUDA: describe the problem, plan it, allocate, and launch on the current stream.
 #include "cuda_ops.h"
 
+#include <ATen/Context.h>
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDAException.h>
@@ -50,6 +51,14 @@ plan::Machine machine_for(const Tensor& tensor, std::span<const plan::Kernel> ca
   return {.device = describe_device(tensor.device().index()), .build = kernels::build_targets(), .kernels = candidates};
 }
 
+// Read when the product runs, as cuBLAS's wrappers do. `allowTF32CuBLAS` would raise if the user had mixed PyTorch's
+// old and new settings.
+plan::Request with_tf32_setting(plan::Request request) {
+  const auto precision = at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
+  request.allows_tf32 = precision == at::Float32Precision::TF32 && !at::NoTF32Guard::should_disable_tf32();
+  return request;
+}
+
 // A call with its outputs yet to be allocated, and the plan for it.
 struct Planned {
   Call call;
@@ -63,7 +72,8 @@ struct Planned {
         folding(Folding::choose(call)),
         gemm(describe(call, folding)),
         machine(where),
-        plan(plan::choose(gemm, machine, call.request)) {
+        plan(plan::choose(gemm, machine,
+                          gemm.a.type == DataType::Float32 ? with_tf32_setting(call.request) : call.request)) {
     TORCH_CHECK_VALUE(plan.outcome != plan::Outcome::Refused, "warpgemm: ", explain().reason);
   }
 
@@ -76,7 +86,7 @@ TensorPair launch(Planned& planned, bool saves) {
   c10::DimVector sizes(call.a.sizes());
   sizes.back() = gemm.n;
   Tensor output = allocate(sizes, call.out_dtype, call.a.device());
-  Tensor preactivation = saves ? allocate(sizes, call.a.scalar_type(), call.a.device()) : Tensor();
+  Tensor preactivation = saves ? allocate(sizes, result_dtype(call.a.scalar_type()), call.a.device()) : Tensor();
   if (output.numel() == 0) return {output, preactivation};
   gemm.output = planned.folding.view(output);
   gemm.preactivation = planned.folding.view(preactivation);
@@ -112,7 +122,7 @@ TensorPair gemm_saving(const Call& call) { return run(call, machine_for(call.a),
 TensorPair epilogue_backward(BackwardCall call) {
   const c10::Device where = call.incoming.device();
   const plan::Device device = describe_device(where.index());
-  if (!is_16_bit(call.dtype) || !plan::loaded_target(device, kernels::build_targets())) {
+  if (!plan::loaded_target(device, kernels::build_targets())) {
     return reference::epilogue_backward(call);
   }
 
@@ -124,14 +134,14 @@ TensorPair epilogue_backward(BackwardCall call) {
   const EpilogueGradient problem{
       .rows = folding.rows(),
       .columns = checked_extent(sizes.back(), "columns"),
-      .type = call.dtype == at::kHalf ? DataType::Float16 : DataType::BFloat16,
+      .type = data_type(call.dtype).value_or(DataType::Float64),
       .incoming = folding.view(call.incoming),
       .preactivation = call.activation == Activation::None ? Matrix() : folding.view(call.preactivation),
       .gradient = call.wants_gradient ? folding.view(gradient) : Matrix(),
       .bias_gradient = call.wants_bias_gradient ? Folding({}, 0).view(bias_gradient) : Matrix(),
       .activation = call.activation};
-  const Tensor scratch = allocate({kernels::scratch_size(problem)}, at::kFloat, where);
-  C10_CUDA_CHECK(kernels::launch(problem, scratch.data_ptr<float>(), current_queue(where.index(), device)));
+  const Tensor scratch = allocate({kernels::scratch_bytes(problem)}, at::kByte, where);
+  C10_CUDA_CHECK(kernels::launch(problem, scratch.data_ptr(), current_queue(where.index(), device)));
   return {gradient, bias_gradient};
 }
 

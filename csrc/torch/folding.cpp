@@ -25,6 +25,8 @@ std::optional<DataType> data_type(at::ScalarType dtype) {
     case at::kBFloat16: return DataType::BFloat16;
     case at::kFloat: return DataType::Float32;
     case at::kDouble: return DataType::Float64;
+    case at::kChar: return DataType::Int8;
+    case at::kInt: return DataType::Int32;
     default: return std::nullopt;
   }
 }
@@ -98,8 +100,8 @@ Gemm describe(Call& call, const Folding& folding) {
           .c = is_constant(call.beta, 0) ? Matrix() : folding.view(call.c),
           .residual = folding.view(call.residual),
           .bias = Folding({}, 0).view(call.bias),
-          .alpha = static_cast<float>(call.alpha.toDouble()),
-          .beta = static_cast<float>(call.beta.toDouble()),
+          .alpha = call.alpha.toDouble(),
+          .beta = call.beta.toDouble(),
           .activation = call.activation};
 }
 

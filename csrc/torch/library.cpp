@@ -15,7 +15,7 @@ namespace {
 Tensor meta_gemm(const Call& call) { return call.a.new_empty_symint(call.output_sizes(), call.out_dtype); }
 
 TensorPair meta_gemm_saving(const Call& call) {
-  return {meta_gemm(call), call.a.new_empty_symint(call.output_sizes())};
+  return {meta_gemm(call), call.a.new_empty_symint(call.output_sizes(), result_dtype(call.a.scalar_type()))};
 }
 
 TensorPair meta_epilogue_backward(const BackwardCall& call) {

@@ -104,7 +104,7 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Opt
             .activation = parse_activation(activation, kGemm.op),
             .request = request_for(op_class, arch, kGemm)};
   call.bias = as_row(autocast(bias), call.b.sym_size(-2));
-  call.out_dtype = out_dtype.value_or(call.a.scalar_type());
+  call.out_dtype = out_dtype.value_or(result_dtype(call.a.scalar_type()));
 
   // As in torch.matmul, a vector is a matrix of one row or column that the result does not keep.
   const bool drops_column = b.dim() == 1;
@@ -144,7 +144,7 @@ Call linear_call(const Tensor& x, const Tensor& weight, const OptionalTensor& bi
             .residual = residual.value_or(Tensor()),
             .activation = parse_activation(activation, kLinear.op),
             .request = request_for(op_class, arch, kLinear)};
-  at::ScalarType result = call.a.scalar_type();
+  at::ScalarType result = result_dtype(call.a.scalar_type());
   const at::ScalarType other = call.residual.defined() ? call.residual.scalar_type() : result;
   if (other != result && is_real_float(other) && is_real_float(result)) {
     result = at::result_type(call.a, call.residual);

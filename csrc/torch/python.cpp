@@ -67,7 +67,7 @@ void bind_plan(py::module_& module) {
       .def_property_readonly("tile", of_kernel(tile_of), "A block's (M, N, K); None where ATen runs.")
       .def_property_readonly(
           "instruction", [](const Explanation& plan) { return plan.kernel ? plan.kernel->instruction : "ATen"; },
-          "'wgmma', 'mma.sync' or 'ATen'.")
+          "'wgmma', 'mma.sync', 'wmma', 'fma' or 'ATen'.")
       .def_readonly("reason", &Explanation::reason, "Why, in a sentence.")
       .def("__str__", describe_plan)
       .def("__repr__", [](const Explanation& plan) { return "<Plan " + describe_plan(plan) + ">"; });
@@ -105,17 +105,21 @@ TensorPair run(std::size_t index, const Tensor& a, const Tensor& b, const Option
                std::optional<at::ScalarType> out_dtype, bool saves) {
   const Call call =
       decode(a, b, c, bias, residual, alpha, beta, code_of(parse_activation(activation, kPrivateNames.op)),
-             code_of(out_dtype.value_or(a.scalar_type())), -1, -1);
+             code_of(out_dtype.value_or(result_dtype(a.scalar_type()))), -1, -1);
   return run_kernel(call, index, saves);
 }
 
 void bind_table(py::module_& module) {
   py::class_<Kernel>(module, "_Kernel")
       .def_property_readonly("name", &Kernel::name)
-      .def_property_readonly("dtype", [](const Kernel& kernel) { return name_of(kernel.type); })
+      .def_property_readonly("dtype",
+                             [](const Kernel& kernel) { return kernel.rounds_to_tf32 ? "tf32" : name_of(kernel.type); })
       .def_property_readonly("a_is_k_major", [](const Kernel& kernel) { return kernel.major_a == Major::K; })
       .def_property_readonly("b_is_k_major", [](const Kernel& kernel) { return kernel.major_b == Major::K; })
       .def_property_readonly("tile", tile_of)
+      .def_readonly("op_class", &Kernel::op_class)
+      .def_readonly("arch", &Kernel::arch)
+      .def_readonly("takes_transposed_copies", &Kernel::takes_transposed_copies)
       .def_readonly("instruction", &Kernel::instruction)
       .def_readonly("gathers", &Kernel::gathers)
       .def_readonly("stages", &Kernel::stages)

@@ -39,6 +39,7 @@ Tensor activate_backward(const Tensor& x, Activation activation, const Tensor& g
 // As the kernels do, a fused call on 16-bit operands computes in fp32 and rounds once. On an accelerator that would
 // leave the tensor cores, so there each step rounds, as in eager PyTorch, unless fp32 is what was asked for.
 at::ScalarType compute_dtype(const Call& call) {
+  if (call.a.scalar_type() == at::kChar) return at::kDouble;  // exact, and every device multiplies it
   const bool fused = call.c.defined() || call.residual.defined() || call.activation != Activation::None ||
                      !is_constant(call.alpha, 1) || (call.bias.defined() && call.b.dim() > 2);
   const bool widens = is_16_bit(call.a.scalar_type()) && (call.out_dtype == at::kFloat || (fused && call.a.is_cpu()));
@@ -67,6 +68,7 @@ TensorPair evaluate(const Call& call) {
   if (call.c.defined() && !is_constant(call.beta, 0)) sum = sum.add(call.c, call.beta);
   Tensor output = activate(sum, call.activation);
   if (call.residual.defined()) output = output + call.residual;
+  if (call.out_dtype == at::kInt) output = output.to(at::kLong);  // so that it wraps, as the kernels' sums do
   return {output.to(call.out_dtype).contiguous(), sum};
 }
 
@@ -96,7 +98,7 @@ Tensor gemm(const Call& call) { return std::get<0>(evaluate(call)); }
 
 TensorPair gemm_saving(const Call& call) {
   const auto [output, sum] = evaluate(call);
-  const at::ScalarType dtype = call.a.scalar_type();
+  const at::ScalarType dtype = result_dtype(call.a.scalar_type());
   return {output, call.activation == Activation::None ? fresh_copy(sum, dtype) : sum.to(dtype).contiguous()};
 }
 

@@ -12,6 +12,7 @@
 #include "warpgemm/core/layout.h"
 #include "warpgemm/epilogue/activation.h"
 #include "warpgemm/epilogue/walk.h"
+#include "warpgemm/epilogue/wmma_walk.cuh"
 #include "warpgemm/kernel/pipeline.cuh"
 #include "warpgemm/kernel/scheduler.h"
 #include "warpgemm/warp/mma_sync_tile.cuh"
@@ -86,7 +87,7 @@ void ldmatrix_delivers_the_instructions_fragments() {
 // Fills each lane's sums with their own coordinates, and walks them as the epilogue does.
 template <int Strips, int Columns, int StripStride, int PieceColumns>
 void walk_finds_every_sum_where_it_belongs() {
-  using Accumulator = warp::Accumulator<Strips, Columns, StripStride>;
+  using Accumulator = warp::Accumulator<float, Strips, Columns, StripStride>;
   using Walk = epilogue::StripWalk<Accumulator, PieceColumns>;
   using Piece = typename Walk::Piece;
   std::set<float> seen;
@@ -99,7 +100,7 @@ void walk_finds_every_sum_where_it_belongs() {
         sum.strips[strip].values[i] = static_cast<float>(row * 1000 + column);
       }
     }
-    for (int index = 0; index < Walk::kPieces; ++index) {
+    for (int index = 0; index < Walk::kIterations; ++index) {
       Piece piece;
       Walk::copy_piece(piece, sum, index);
       for (int i = 0; i < Piece::kValues; ++i) {
@@ -120,7 +121,7 @@ void interleaved_warps_cover_their_tile_once() {
   std::set<std::pair<int, int>> seen;
   for (int thread = 0; thread < 16 * kWarpSize; ++thread) {
     const int warp = thread / kWarpSize, lane = thread % kWarpSize;
-    for (int i = 0; i < Walk::kPieces * Walk::Piece::kValues; ++i) {
+    for (int i = 0; i < Walk::kIterations * Walk::Piece::kValues; ++i) {
       const int value = i % Walk::Piece::kValues;
       const Position at = Walk::position(Tile::origin(warp % 4, warp / 4), i / Walk::Piece::kValues)
                               .moved(Walk::Piece::row(lane, value), Walk::Piece::column(lane, value));
@@ -212,7 +213,7 @@ void for_each_activation(Check check) {
   for (std::size_t code = 0; code < kActivationNames.size(); ++code) {
     const auto activation = static_cast<Activation>(code);
     std::printf("%s\n", name_of(activation).data());
-    epilogue::with_activation(activation, [&](auto functor) { check(activation, functor); });
+    epilogue::with_activation<epilogue::FastMath>(activation, [&](auto functor) { check(activation, functor); });
   }
 }
 
@@ -225,6 +226,29 @@ void activations_and_derivatives_are_within_their_stated_error() {
       CHECK(std::abs(functor.backward(x, 1) - slope) <= 3e-6 + 3e-7 * std::abs(slope));
     }
   });
+}
+
+void exact_activations_have_fp64s_accuracy() {
+  for (std::size_t code = 0; code < kActivationNames.size(); ++code) {
+    const auto activation = static_cast<Activation>(code);
+    epilogue::with_activation<epilogue::ExactMath<double>>(activation, [&](auto functor) {
+      for (double x = -9.003; x < 9; x += 0.01) {
+        const double slope = (exactly(activation, x + 1e-6) - exactly(activation, x - 1e-6)) / 2e-6;
+        CHECK(std::abs(functor.forward(x) - exactly(activation, x)) < 2e-14 &&
+              std::abs(functor.backward(x, 1) - slope) < 1e-7);
+      }
+    });
+  }
+}
+
+void the_wmma_policy_derives_its_counts_from_the_shapes() {
+  using Walk = epilogue::WmmaWalk<Shape<64, 32>, Shape<16, 16, 16>, Float16>;
+  CHECK(Walk::InstructionCount::kM == 4 && Walk::InstructionCount::kN == 2 && Walk::kIterations == 4);
+  CHECK(Walk::kElementsPerAccess == 2 && Walk::kFragmentsPerAccess == 1 && Walk::kRowsPerIteration == 16);
+  using Narrow = epilogue::WmmaWalk<Shape<32, 16>, Shape<8, 8, 4>, double, MatrixLayout::ColumnMajor>;
+  CHECK(Narrow::kIterations == 4 && Narrow::Piece::kValues == 4 && Narrow::position({}, 3).row == 24);
+  CHECK((Narrow::scratch_index(7, 15) + 1) * sizeof(double) <= Narrow::kScratchBytes &&
+        Narrow::scratch_index(1, 0) == 1);
 }
 
 void activations_keep_their_relative_accuracy_near_zero() {
@@ -273,6 +297,8 @@ const std::map<std::string, void (*)()> kTests = {
     TEST(scheduler_reaches_the_largest_sizes),
     TEST(ring_cursor_skips_as_it_advances),
     TEST(activations_and_derivatives_are_within_their_stated_error),
+    TEST(exact_activations_have_fp64s_accuracy),
+    TEST(the_wmma_policy_derives_its_counts_from_the_shapes),
     TEST(activations_keep_their_relative_accuracy_near_zero),
     TEST(activations_pass_nan_and_survive_large_arguments),
 };

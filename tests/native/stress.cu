@@ -59,17 +59,17 @@ __global__ void fill(BFloat16* data, unsigned seed) {
 __device__ float read(const Matrix& matrix, int row, int column) {
   if (!matrix) return 0;
   const Position at{0, row, column};
-  return matrix.type == DataType::Float32 ? *matrix.at<float>(at) : to_float(*matrix.at<BFloat16>(at));
+  return matrix.type == DataType::Float32 ? *matrix.at<float>(at) : widen(*matrix.at<BFloat16>(at));
 }
 
 __global__ void count_wrong(Gemm gemm, int* wrong) {
   const int row = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
   if (column >= gemm.n) return;
-  float sum = read(gemm.bias, 0, column) + gemm.beta * read(gemm.c, row, column);
+  float sum = read(gemm.bias, 0, column) + gemm.beta.as<float>() * read(gemm.c, row, column);
   for (int k = 0; k < gemm.k; ++k) sum += read(gemm.a, row, k) * read(gemm.b, column, k);
   const float result = (gemm.activation == Activation::Relu ? fmaxf(sum, 0) : sum) + read(gemm.residual, row, column);
   const auto differs = [&](const Matrix& matrix, float exact) {
-    const float rounded = matrix.type == DataType::Float32 ? exact : to_float(__float2bfloat16_rn(exact));
+    const float rounded = matrix.type == DataType::Float32 ? exact : widen(__float2bfloat16_rn(exact));
     return matrix && read(matrix, row, column) != rounded;
   };
   if (differs(gemm.output, result) || differs(gemm.preactivation, sum)) atomicAdd(wrong, 1);

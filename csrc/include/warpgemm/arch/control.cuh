@@ -2,16 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
+#include "warpgemm/arch/tags.h"
 #include "warpgemm/core/macros.h"
 #include "warpgemm/core/shape.h"
 
-// Whether this compilation pass has an architecture's instructions. A kernel that is compiled without them traps.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-#define WARPGEMM_HAS_SM80 1
-#else
-#define WARPGEMM_HAS_SM80 0
-#endif
+// Whether this compilation pass has wgmma. A kernel that is compiled without its instructions traps.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define WARPGEMM_HAS_SM90A 1
 #else
@@ -19,6 +16,15 @@
 #endif
 
 namespace warpgemm::arch {
+
+// The architecture of this compilation pass; the host's pass counts as the oldest. For device code only. It is a
+// template so that an `if constexpr` on it discards the other branch.
+template <class Dependent>
+#ifdef __CUDA_ARCH__
+inline constexpr Features kCompiled = features_of(__CUDA_ARCH__ / 10);
+#else
+inline constexpr Features kCompiled = Sm50::kFeatures;
+#endif
 
 inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kWarpgroupSize = kWarpgroupWarps * kWarpSize;
@@ -72,10 +78,16 @@ WARPGEMM_DEVICE void by_one_lane(Action&& action) {
 }
 
 // Emits nothing, but the compiler must finish computing the values before this point and may use them only after it.
-template <int Count>
-WARPGEMM_DEVICE void pin_registers(float (&values)[Count]) {
+template <class Value, int Count>
+WARPGEMM_DEVICE void pin_registers(Value (&values)[Count]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (Value& value : values) {
+    if constexpr (std::is_same_v<Value, float>) {
+      asm volatile("" : "+f"(value)::"memory");
+    } else {
+      asm volatile("" : "+r"(value)::"memory");
+    }
+  }
 }
 
 // A warpgroup gives registers back to the block's pool, or takes from it.

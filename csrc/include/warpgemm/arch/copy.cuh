@@ -8,16 +8,30 @@
 namespace warpgemm::arch {
 
 // Writes 16 bytes: the first `valid_bytes` from global memory, which is not read past them, and zeros for the rest.
-WARPGEMM_DEVICE void copy_async(SharedAddress to, const void* from, int valid_bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid_bytes) : "memory");
+// Before Sm80 there is no cp.async: the bytes pass through registers, and the copy is complete on return.
+WARPGEMM_DEVICE void copy_async(char* to, const char* from, int valid_bytes) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid_bytes)
+               : "memory");
+#else
+  *reinterpret_cast<uint4*>(to) = valid_bytes == 16 ? *reinterpret_cast<const uint4*>(from) : uint4{};
+#pragma unroll 1
+  for (int i = 0; i < valid_bytes % 16; ++i) to[i] = from[i];
+#endif
 }
 
-WARPGEMM_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+WARPGEMM_DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
 
 // Waits until at most `Pending` of this thread's committed groups are still in flight.
 template <int Pending>
 WARPGEMM_DEVICE void wait_copies() {
+#if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
 }
 
 // Loads four 8x8 matrices of 16-bit elements. Lanes 8i to 8i + 7 give the addresses of the rows of matrix i; lane l

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "warpgemm/core/enums.h"
+#include "warpgemm/core/macros.h"
 
 namespace warpgemm::arch {
 
@@ -11,18 +12,20 @@ struct Features {
   Arch arch;
   int shared_kib;  // the most that one block can opt in to
 
-  [[nodiscard]] constexpr int capability() const { return static_cast<int>(arch); }
-  [[nodiscard]] constexpr int shared_bytes() const { return shared_kib * 1024; }
+  [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr int capability() const { return static_cast<int>(arch); }
+  [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr int shared_bytes() const { return shared_kib * 1024; }
 
   // Later architectures keep these.
-  [[nodiscard]] constexpr bool has_dp4a() const { return arch >= Arch::Sm61; }
-  [[nodiscard]] constexpr bool has_wmma() const { return arch >= Arch::Sm70; }
-  [[nodiscard]] constexpr bool has_mma_sync() const { return arch >= Arch::Sm75; }  // with ldmatrix
-  [[nodiscard]] constexpr bool has_async_copy() const { return arch >= Arch::Sm80; }
+  [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr bool has_dp4a() const { return arch >= Arch::Sm61; }
+  [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr bool has_wmma() const { return arch >= Arch::Sm70; }
+  [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr bool has_mma_sync() const {
+    return arch >= Arch::Sm75;
+  }  // with ldmatrix
+  [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr bool has_async_copy() const { return arch >= Arch::Sm80; }
 
   // These belong to one architecture alone. Where there is tcgen05, every other instruction is far below its rate.
-  [[nodiscard]] constexpr bool has_wgmma() const { return arch == Arch::Sm90; }
-  [[nodiscard]] constexpr bool has_tcgen05() const { return arch == Arch::Sm100; }
+  [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr bool has_wgmma() const { return arch == Arch::Sm90; }
+  [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr bool has_tcgen05() const { return arch == Arch::Sm100; }
 };
 
 inline constexpr std::array<Features, 12> kArchitectures = {{

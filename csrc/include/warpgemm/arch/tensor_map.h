@@ -18,7 +18,8 @@ struct TensorMap {
   WARPGEMM_HOST_DEVICE Position box(Position at) const { return {at.batch * batch_step, at.row, at.column}; }
 };
 
-// Describes a 16-bit matrix with vector rows, to be moved in boxes whose rows, of 64 or 128 bytes, are swizzled.
+// Describes a matrix with vector rows, to be moved in boxes whose rows, of 64 or 128 bytes, are swizzled. TMA rounds
+// fp32 to tf32 as it loads, which is the only way that wgmma takes it.
 inline cudaError_t encode_tensor_map(TensorMap& to, const Matrix& matrix, Extent extent, int box_rows,
                                      int box_columns) {
   // Asking the runtime for the driver's function keeps libcuda off the link line, so the library loads without one.
@@ -42,10 +43,11 @@ inline cudaError_t encode_tensor_map(TensorMap& to, const Matrix& matrix, Extent
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_columns), static_cast<cuuint32_t>(box_rows), 1};
   const cuuint32_t element_steps[] = {1, 1, 1};
   const auto pattern = box_columns * element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  const auto bits = element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto type = matrix.type == DataType::Float32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : bits;
   const auto attempt = [&] {
-    return encode(&to.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, matrix.data, sizes, strides, box, element_steps,
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, pattern, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encode(&to.map, type, 3, matrix.data, sizes, strides, box, element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  pattern, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
 
   CUresult result = attempt();

@@ -54,42 +54,51 @@ struct Wgmma {
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
 #define WARPGEMM_NAMES_256 WARPGEMM_NAMES_224 \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define WARPGEMM_BIND_4(i) "+f"(sum[i]), "+f"(sum[(i) + 1]), "+f"(sum[(i) + 2]), "+f"(sum[(i) + 3])
-#define WARPGEMM_BIND_16(i) \
-  WARPGEMM_BIND_4(i), WARPGEMM_BIND_4((i) + 4), WARPGEMM_BIND_4((i) + 8), WARPGEMM_BIND_4((i) + 12)
-#define WARPGEMM_SUMS_64 WARPGEMM_BIND_16(0), WARPGEMM_BIND_16(16)
-#define WARPGEMM_SUMS_128 WARPGEMM_SUMS_64, WARPGEMM_BIND_16(32), WARPGEMM_BIND_16(48)
-#define WARPGEMM_SUMS_192 WARPGEMM_SUMS_128, WARPGEMM_BIND_16(64), WARPGEMM_BIND_16(80)
-#define WARPGEMM_SUMS_256 WARPGEMM_SUMS_192, WARPGEMM_BIND_16(96), WARPGEMM_BIND_16(112)
+#define WARPGEMM_BIND_4(s, i) s(sum[i]), s(sum[(i) + 1]), s(sum[(i) + 2]), s(sum[(i) + 3])
+#define WARPGEMM_BIND_16(s, i) \
+  WARPGEMM_BIND_4(s, i), WARPGEMM_BIND_4(s, (i) + 4), WARPGEMM_BIND_4(s, (i) + 8), WARPGEMM_BIND_4(s, (i) + 12)
+#define WARPGEMM_SUMS_64(s) WARPGEMM_BIND_16(s, 0), WARPGEMM_BIND_16(s, 16)
+#define WARPGEMM_SUMS_128(s) WARPGEMM_SUMS_64(s), WARPGEMM_BIND_16(s, 32), WARPGEMM_BIND_16(s, 48)
+#define WARPGEMM_SUMS_192(s) WARPGEMM_SUMS_128(s), WARPGEMM_BIND_16(s, 64), WARPGEMM_BIND_16(s, 80)
+#define WARPGEMM_SUMS_256(s) WARPGEMM_SUMS_192(s), WARPGEMM_BIND_16(s, 96), WARPGEMM_BIND_16(s, 112)
 
-// The last three arguments name the operands that follow the accumulators.
-#define WARPGEMM_WGMMA(ElementType, ptx_type, N, descriptors, accumulates, transposes)                          \
+// What follows the flag that says whether to accumulate: signs of A and B, and for 16-bit types whether each is MN-major.
+#define WARPGEMM_TAIL_HALF(transposes) ", 1, 1, " transposes
+#define WARPGEMM_TAIL_TF32(transposes) ", 1, 1"
+#define WARPGEMM_TAIL_INTEGER(transposes) ""
+
+// `s` is a sum's constraint. The last three arguments name the operands that follow the accumulators.
+#define WARPGEMM_WGMMA(ElementType, depth, types, s, Tail, N, descriptors, accumulates, transposes)             \
   template <>                                                                                                   \
-  struct Wgmma<Shape<64, N, 16>, ElementType> {                                                                 \
-    using Shape = warpgemm::Shape<64, N, 16>;                                                                   \
+  struct Wgmma<Shape<64, N, depth>, ElementType> {                                                              \
+    using Shape = warpgemm::Shape<64, N, depth>;                                                                \
     using Element = ElementType;                                                                                \
     static constexpr int kSums = (N) / 2;                                                                       \
                                                                                                                 \
     template <Major MajorA, Major MajorB>                                                                       \
-    static WARPGEMM_DEVICE void issue(float (&sum)[kSums], MatrixDescriptor a, MatrixDescriptor b,              \
+    static WARPGEMM_DEVICE void issue(SumOf<Element> (&sum)[kSums], MatrixDescriptor a, MatrixDescriptor b,     \
                                       bool accumulate) {                                                        \
+      static_assert(kBytesOf<Element> == 2 || (MajorA == Major::K && MajorB == Major::K),                       \
+                    "wgmma takes MN-major operands only of 16-bit types");                                      \
       asm volatile("{.reg .pred p; setp.ne.b32 p, " accumulates ", 0;"                                          \
-                   " wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." ptx_type "." ptx_type                     \
-                   " {" WARPGEMM_NAMES_##N "}, " descriptors ", p, 1, 1, " transposes ";}"                      \
-                   : WARPGEMM_SUMS_##N                                                                          \
+                   " wgmma.mma_async.sync.aligned.m64n" #N "k" #depth "." types                                 \
+                   " {" WARPGEMM_NAMES_##N "}, " descriptors ", p" WARPGEMM_TAIL_##Tail(transposes) ";}"        \
+                   : WARPGEMM_SUMS_##N(s)                                                                       \
                    : "l"(a.bits()), "l"(b.bits()), "r"(int{accumulate}), "n"(int{MajorA == Major::MN}),         \
                      "n"(int{MajorB == Major::MN}));                                                            \
     }                                                                                                           \
   };
 
-#define WARPGEMM_WGMMA_WIDTHS(ElementType, ptx_type)                             \
-  WARPGEMM_WGMMA(ElementType, ptx_type,  64,   "%32, %33",  "%34",   "%35, %36") \
-  WARPGEMM_WGMMA(ElementType, ptx_type, 128,   "%64, %65",  "%66",   "%67, %68") \
-  WARPGEMM_WGMMA(ElementType, ptx_type, 192,   "%96, %97",  "%98",  "%99, %100") \
-  WARPGEMM_WGMMA(ElementType, ptx_type, 256, "%128, %129", "%130", "%131, %132")
+#define WARPGEMM_WGMMA_WIDTHS(Element, depth, types, s, Tail)                              \
+  WARPGEMM_WGMMA(Element, depth, types, s, Tail,  64,   "%32, %33",  "%34",   "%35, %36") \
+  WARPGEMM_WGMMA(Element, depth, types, s, Tail, 128,   "%64, %65",  "%66",   "%67, %68") \
+  WARPGEMM_WGMMA(Element, depth, types, s, Tail, 192,   "%96, %97",  "%98",  "%99, %100") \
+  WARPGEMM_WGMMA(Element, depth, types, s, Tail, 256, "%128, %129", "%130", "%131, %132")
 
-WARPGEMM_WGMMA_WIDTHS(Float16, "f16")
-WARPGEMM_WGMMA_WIDTHS(BFloat16, "bf16")
+WARPGEMM_WGMMA_WIDTHS(Float16,     16, "f32.f16.f16",   "+f", HALF)
+WARPGEMM_WGMMA_WIDTHS(BFloat16,    16, "f32.bf16.bf16", "+f", HALF)
+WARPGEMM_WGMMA_WIDTHS(TFloat32,     8, "f32.tf32.tf32", "+f", TF32)
+WARPGEMM_WGMMA_WIDTHS(std::int8_t, 32, "s32.s8.s8",     "+r", INTEGER)
 // clang-format on
 
 }  // namespace warpgemm::arch

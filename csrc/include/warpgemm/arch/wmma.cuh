@@ -162,9 +162,10 @@ struct WmmaStoreD {
 };
 
 // sum += a * b. It works on registers, so it has no memory space; the layouts are those that A and B were loaded with.
-template <class InstructionShape, class Element, MatrixLayout LayoutA, MatrixLayout LayoutB,
+template <class InstructionShape, class ElementType, MatrixLayout LayoutA, MatrixLayout LayoutB,
           WmmaOperator Operator = WmmaOperator::MultiplyAdd>
 struct WmmaMultiply {
+  using Element = ElementType;
   using Form = WmmaForm<InstructionShape, Element>;
   using Shape = InstructionShape;
   using FragmentA = typename WmmaLoadA<Shape, Element, LayoutA>::Fragment;
@@ -177,6 +178,8 @@ struct WmmaMultiply {
   static_assert(!kSaturates || std::is_integral_v<typename Form::Sum>, "WMMA saturates only integer sums");
   static constexpr int kMinCapability =
       Operator == WmmaOperator::AndPopcount ? Sm80::kMinCapability : Form::kMinCapability;
+
+  using Architecture = Tag<static_cast<Arch>(kMinCapability)>;
 
   // fp16 is the one type that the instruction leaves unnamed.
   static constexpr const char* kOperandName = std::is_same_v<Element, Float16> ? "" : WmmaElement<Element>::kName;

@@ -75,8 +75,7 @@ constexpr const char* layout_name(MatrixLayout layout) { return layout == Matrix
 template <int Capability>
 WARPGEMM_DEVICE void require_capability() {
 #ifdef __CUDA_ARCH__
-  static_assert(__CUDA_ARCH__ >= 10 * Capability,
-                "this WMMA form needs a later architecture than the one being compiled");
+  static_assert(__CUDA_ARCH__ >= 10 * Capability, "this WMMA form needs a later architecture than is being compiled");
 #endif
 }
 

@@ -1,10 +1,11 @@
-// The element types, and their conversions to and from fp32.
+// The element types, the types that their products are summed in, and conversions between the two.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "warpgemm/core/enums.h"
 #include "warpgemm/core/macros.h"
@@ -20,15 +21,48 @@ struct Int4 {};
 struct UInt4 {};
 struct Bit {};
 
-// `Pair` is two adjacent elements as one word; `pack` rounds to nearest.
+// `Stored` is an operand in memory, `Sum` an accumulator, and `Result` an output or a bias. `Pair` is two adjacent
+// results, moved as one; `pack` rounds to nearest.
 template <class Element>
 struct ElementTraits;
 
-template <>
-struct ElementTraits<Float16> {
-  static constexpr DataType kType = DataType::Float16;
-  using Pair = std::uint32_t;
+template <class Value>
+struct alignas(2 * sizeof(Value)) Two {
+  Value x, y;
+};
 
+// For the types whose results are the sums themselves.
+template <class StoredType, class SumType, DataType Type>
+struct WideTraits {
+  static constexpr DataType kType = Type;
+  using Stored = StoredType;
+  using Sum = SumType;
+  using Result = Sum;
+  using Pair = Two<Sum>;
+
+  static WARPGEMM_DEVICE Pair pack(Sum first, Sum second) { return {first, second}; }
+  static WARPGEMM_DEVICE Pair unpack(Pair pair) { return pair; }
+};
+
+template <class Half, DataType Type>
+struct HalfTraits {
+  static constexpr DataType kType = Type;
+  using Stored = Half;
+  using Sum = float;
+  using Result = Half;
+  using Pair = std::uint32_t;
+};
+
+// clang-format off
+template <> struct ElementTraits<float> : WideTraits<float, float, DataType::Float32> {};
+template <> struct ElementTraits<TFloat32> : WideTraits<float, float, DataType::Float32> {};
+template <> struct ElementTraits<double> : WideTraits<double, double, DataType::Float64> {};
+template <> struct ElementTraits<std::int8_t> : WideTraits<std::int8_t, int, DataType::Int8> {};
+template <> struct ElementTraits<int> : WideTraits<int, int, DataType::Int32> {};
+// clang-format on
+
+template <>
+struct ElementTraits<Float16> : HalfTraits<Float16, DataType::Float16> {
   static WARPGEMM_DEVICE Pair pack(float first, float second) {
     const __half2 pair = __floats2half2_rn(first, second);
     return reinterpret_cast<const Pair&>(pair);
@@ -37,10 +71,7 @@ struct ElementTraits<Float16> {
 };
 
 template <>
-struct ElementTraits<BFloat16> {
-  static constexpr DataType kType = DataType::BFloat16;
-  using Pair = std::uint32_t;
-
+struct ElementTraits<BFloat16> : HalfTraits<BFloat16, DataType::BFloat16> {
   static WARPGEMM_DEVICE Pair pack(float first, float second) {
     const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
     return reinterpret_cast<const Pair&>(pair);
@@ -50,22 +81,35 @@ struct ElementTraits<BFloat16> {
   }
 };
 
-template <>
-struct ElementTraits<float> {
-  static constexpr DataType kType = DataType::Float32;
-  using Pair = float2;
+template <class Element>
+using SumOf = typename ElementTraits<Element>::Sum;
 
-  static WARPGEMM_DEVICE Pair pack(float first, float second) { return {first, second}; }
-  static WARPGEMM_DEVICE float2 unpack(Pair pair) { return pair; }
-};
+template <class Element>
+inline constexpr int kBytesOf = sizeof(typename ElementTraits<Element>::Stored);
 
-// Through the intrinsics, since PyTorch's build flags switch off the 16-bit types' conversion operators.
-WARPGEMM_HOST_DEVICE float to_float(Float16 value) { return __half2float(value); }
-WARPGEMM_HOST_DEVICE float to_float(BFloat16 value) { return __bfloat162float(value); }
-WARPGEMM_HOST_DEVICE float to_float(float value) { return value; }
-
+// The 16-bit types go through intrinsics, since PyTorch's build flags switch off their conversion operators.
+WARPGEMM_HOST_DEVICE float widen(Float16 value) { return __half2float(value); }
+WARPGEMM_HOST_DEVICE float widen(BFloat16 value) { return __bfloat162float(value); }
 WARPGEMM_HOST_DEVICE void assign(Float16& to, float value) { to = __float2half_rn(value); }
 WARPGEMM_HOST_DEVICE void assign(BFloat16& to, float value) { to = __float2bfloat16_rn(value); }
-WARPGEMM_HOST_DEVICE void assign(float& to, float value) { to = value; }
+
+template <class Value>
+  requires std::is_arithmetic_v<Value>
+WARPGEMM_HOST_DEVICE Value widen(Value value) {
+  return value;
+}
+
+template <class Value>
+  requires std::is_arithmetic_v<Value>
+WARPGEMM_HOST_DEVICE void assign(Value& to, std::type_identity_t<Value> value) {
+  to = value;
+}
+
+// a * b + c, rounded once. Integers wrap.
+WARPGEMM_HOST_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+WARPGEMM_HOST_DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
+WARPGEMM_HOST_DEVICE int multiply_add(int a, int b, int c) {
+  return static_cast<int>(static_cast<unsigned>(a) * b + c);
+}
 
 }  // namespace warpgemm

@@ -36,12 +36,12 @@ enum class Arch : std::uint8_t {
   Sm120 = 120,
 };
 
-enum class DataType : std::uint8_t { Float16, BFloat16, Float32, Float64 };
+enum class DataType : std::uint8_t { Float16, BFloat16, Float32, Float64, Int8, Int32 };
 
 // Indexed by DataType.
-inline constexpr std::array<std::string_view, 4> kDataTypeNames = {"fp16", "bf16", "fp32", "fp64"};
+inline constexpr std::array<std::string_view, 6> kDataTypeNames = {"fp16", "bf16", "fp32", "fp64", "int8", "int32"};
 
-constexpr int size_of(DataType type) { return type == DataType::Float64 ? 8 : type == DataType::Float32 ? 4 : 2; }
+constexpr int size_of(DataType type) { return std::array{2, 2, 4, 8, 1, 4}.at(static_cast<std::size_t>(type)); }
 
 constexpr std::string_view name_of(Activation value) { return kActivationNames.at(static_cast<std::size_t>(value)); }
 constexpr std::string_view name_of(OpClass value) { return kOpClassNames.at(static_cast<std::size_t>(value)); }

@@ -22,16 +22,16 @@ WARPGEMM_HOST_DEVICE constexpr int advance_swizzled(int swizzled_origin, int ste
   return (swizzled_origin ^ (step_bytes % RowBytes)) + step_bytes / RowBytes * RowBytes;
 }
 
-// One step of K of a 16-bit operand: Rows x 64 elements, stored as swizzled lines of 128 bytes. TMA, cp.async, ldmatrix
-// and wgmma all use this one layout.
+// One step of K of an operand: 128 bytes of each of Rows rows, stored as swizzled lines of 128 bytes. TMA, cp.async,
+// ldmatrix and wgmma all use this one layout. For 16-bit elements:
 //
 //   Major::K    one panel of Rows lines; a line holds the 64 k of one row
 //   Major::MN   Rows / 64 panels of 64 lines; a line holds 64 rows at one k
-template <int Rows, Major MajorDimension>
+template <int Rows, Major MajorDimension, int ElementBytes = 2>
 struct OperandLayout {
   static constexpr Major kMajor = MajorDimension;
-  static constexpr int kRows = Rows, kDepth = 64;
-  static constexpr int kElementBytes = 2, kLineBytes = 128, kLineElements = kLineBytes / kElementBytes;
+  static constexpr int kElementBytes = ElementBytes, kLineBytes = 128, kLineElements = kLineBytes / kElementBytes;
+  static constexpr int kRows = Rows, kDepth = kLineElements, kPitchBytes = kLineBytes;
   static constexpr int kPanelLines = kMajor == Major::K ? Rows : kDepth;
   static constexpr int kPanelBytes = kPanelLines * kLineBytes;
   static constexpr int kBytes = Rows * kDepth * kElementBytes;
@@ -50,6 +50,18 @@ struct OperandLayout {
   static WARPGEMM_HOST_DEVICE constexpr int advance(int origin, int rows, int depth) {
     return advance_swizzled<kLineBytes>(origin, unswizzled(rows, depth));
   }
+};
+
+// The same step for WMMA, which computes its own addresses and cannot follow a swizzle: 16 bytes of padding after each
+// line spread a column over the banks instead.
+template <int Rows, Major MajorDimension, int ElementBytes>
+struct PaddedLayout {
+  static_assert(MajorDimension == Major::K, "a padded tile is K-major");
+  static constexpr Major kMajor = MajorDimension;
+  static constexpr int kElementBytes = ElementBytes, kLineBytes = 128, kPitchBytes = kLineBytes + 16;
+  static constexpr int kRows = Rows, kDepth = kLineBytes / kElementBytes, kBytes = Rows * kPitchBytes;
+
+  static WARPGEMM_HOST_DEVICE constexpr int offset(int row, int k) { return row * kPitchBytes + k * kElementBytes; }
 };
 
 }  // namespace warpgemm

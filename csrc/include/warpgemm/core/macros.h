@@ -7,3 +7,9 @@
 #else
 #define WARPGEMM_HOST_DEVICE inline
 #endif
+
+#ifdef __CUDA_ARCH__
+#define WARPGEMM_UNROLL _Pragma("unroll")
+#else
+#define WARPGEMM_UNROLL
+#endif

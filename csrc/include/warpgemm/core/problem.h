@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <type_traits>
 
 #include "warpgemm/core/enums.h"
 #include "warpgemm/core/macros.h"
@@ -54,15 +55,41 @@ inline std::optional<Major> vector_major(const Matrix& operand, Extent extent) {
   return std::nullopt;
 }
 
+// A factor, converted once on the host to each type that sums have.
+class Scale {
+ public:
+  constexpr Scale(double value = 1)
+      : fp64_(value),
+        fp32_(static_cast<float>(value)),
+        integer_(value >= INT32_MIN && value <= INT32_MAX ? static_cast<int>(value) : 0) {}
+
+  template <class Sum>
+  [[nodiscard]] WARPGEMM_HOST_DEVICE Sum as() const {
+    if constexpr (std::is_same_v<Sum, double>) {
+      return fp64_;
+    } else if constexpr (std::is_same_v<Sum, float>) {
+      return fp32_;
+    } else {
+      return integer_;
+    }
+  }
+
+ private:
+  double fp64_;
+  float fp32_;
+  int integer_;
+};
+
 // output = activation(alpha * a * b^T + beta * c + bias) + residual, for each matrix of a batch.
 struct Gemm {
   int batch = 1, m = 0, n = 0, k = 0;
+  // Results have the operands' type, except that int8 gives int32, and has no activation.
   Matrix a, b;           // m x k and n x k, of one type
-  Matrix c, residual;    // optional; m x n, of the operands' type or fp32
-  Matrix bias;           // optional; one row, of the operands' type
-  Matrix output;         // m x n, of the operands' type or fp32
-  Matrix preactivation;  // optional; m x n, of the operands' type: receives the activation's argument
-  float alpha = 1, beta = 1;
+  Matrix c, residual;    // optional; m x n results, or fp32 beside 16-bit operands
+  Matrix bias;           // optional; one row of results
+  Matrix output;         // m x n results, or fp32 beside 16-bit operands
+  Matrix preactivation;  // optional; m x n results: receives the activation's argument
+  Scale alpha, beta;
   Activation activation = Activation::None;
 
   Extent a_extent() const { return {batch, m, k}; }
@@ -75,15 +102,16 @@ inline bool can_stage_epilogue(const Gemm& gemm) {
   const auto can_move = [&](const Matrix& matrix) {
     return !matrix || (matrix.type == gemm.a.type && has_vector_rows(matrix, gemm.output_extent()));
   };
-  return std::int64_t{gemm.n} * size_of(gemm.a.type) % kVectorBytes == 0 && !(gemm.c && gemm.residual) &&
-         can_move(gemm.output) && can_move(gemm.preactivation) && can_move(gemm.c) && can_move(gemm.residual);
+  return size_of(gemm.a.type) == 2 && std::int64_t{gemm.n} * size_of(gemm.a.type) % kVectorBytes == 0 &&
+         !(gemm.c && gemm.residual) && can_move(gemm.output) && can_move(gemm.preactivation) && can_move(gemm.c) &&
+         can_move(gemm.residual);
 }
 
 // The way back through an activation and a bias, over `rows` x `columns` of one matrix:
 //   gradient = activation'(preactivation) * incoming;  bias_gradient = the sum of gradient's rows.
 struct EpilogueGradient {
   int rows = 0, columns = 0;
-  DataType type = DataType::Float16;  // of everything but `incoming`, which may also be fp32
+  DataType type = DataType::Float16;  // of everything but `incoming`, which may be fp32 beside a 16-bit type
   Matrix incoming;
   Matrix preactivation;            // unused without an activation
   Matrix gradient, bias_gradient;  // each optional

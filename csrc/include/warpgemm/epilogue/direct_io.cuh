@@ -1,4 +1,4 @@
-// Epilogue accesses straight between registers and global memory: any stride, any alignment, 16-bit or fp32.
+// Epilogue accesses straight between registers and global memory: any stride, any alignment, any type.
 #pragma once
 
 #include <cstdint>
@@ -12,31 +12,39 @@ namespace warpgemm::epilogue {
 template <class Element, class Walk>
 class DirectIo {
   using Piece = typename Walk::Piece;
+  using Sum = SumOf<Element>;
 
  public:
+  using Result = typename ElementTraits<Element>::Result;
+
   WARPGEMM_DEVICE DirectIo(const Gemm& gemm, Position warp_origin) : gemm_(gemm), origin_(warp_origin) {}
 
   WARPGEMM_DEVICE void scale_and_add_bias(Piece& piece, int index) const {
-    read<Element>(gemm_.bias, index,
-                  [&](int i, float bias) { piece.values[i] = fmaf(gemm_.alpha, piece.values[i], bias); });
+    const Sum alpha = gemm_.alpha.as<Sum>();
+    read<Result>(gemm_.bias, index,
+                 [&](int i, Sum bias) { piece.values[i] = multiply_add(alpha, piece.values[i], bias); });
   }
 
-  WARPGEMM_DEVICE void add_c(Piece& piece, int index) const { add(piece, index, gemm_.c, gemm_.beta); }
+  WARPGEMM_DEVICE void add_c(Piece& piece, int index) const { add(piece, index, gemm_.c, gemm_.beta.as<Sum>()); }
   WARPGEMM_DEVICE void add_residual(Piece& piece, int index) const { add(piece, index, gemm_.residual, 1); }
 
   WARPGEMM_DEVICE void store_preactivation(const Piece& piece, int index) const {
-    write<Element>(gemm_.preactivation, index, piece);
+    write<Result>(gemm_.preactivation, index, piece);
   }
 
   WARPGEMM_DEVICE void store_output(const Piece& piece, int index) const {
     const Matrix& output = gemm_.output;
-    output.type == DataType::Float32 ? write<float>(output, index, piece) : write<Element>(output, index, piece);
+    holds_sums(output) ? write<Sum>(output, index, piece) : write<Result>(output, index, piece);
   }
 
  private:
-  WARPGEMM_DEVICE void add(Piece& piece, int index, const Matrix& source, float scale) const {
-    const auto add_one = [&](int i, float value) { piece.values[i] = fmaf(scale, value, piece.values[i]); };
-    source.type == DataType::Float32 ? read<float>(source, index, add_one) : read<Element>(source, index, add_one);
+  static WARPGEMM_DEVICE bool holds_sums(const Matrix& matrix) {
+    return std::is_same_v<Result, Sum> || matrix.type == ElementTraits<Sum>::kType;
+  }
+
+  WARPGEMM_DEVICE void add(Piece& piece, int index, const Matrix& source, Sum scale) const {
+    const auto add_one = [&](int i, Sum value) { piece.values[i] = multiply_add(scale, value, piece.values[i]); };
+    holds_sums(source) ? read<Sum>(source, index, add_one) : read<Result>(source, index, add_one);
   }
 
   template <class Stored, class Use>
@@ -44,11 +52,11 @@ class DirectIo {
     visit<Stored>(
         source, index,
         [&](int i, const auto& pair) {
-          const float2 values = ElementTraits<Stored>::unpack(pair);
+          const auto values = ElementTraits<Stored>::unpack(pair);
           use(i, values.x);
           use(i + 1, values.y);
         },
-        [&](int i, const Stored& element) { use(i, to_float(element)); });
+        [&](int i, const Stored& element) { use(i, widen(element)); });
   }
 
   template <class Stored>
@@ -68,18 +76,19 @@ class DirectIo {
     const Position at = Walk::position(origin_, index);
     const bool whole_rows = matrix.column_stride == 1 && at.column + Piece::kSpan <= gemm_.n;
 #pragma unroll
-    for (int first = 0; first < 4; first += 2) {  // the first value of each of the lane's two rows
+    for (int first = 0; first < Piece::kBlockValues; first += Walk::kElementsPerAccess) {  // of each of the lane's rows
       const Position start = at.moved(Piece::row(lane, first), Piece::column(lane, first));
       if (start.row >= gemm_.m) continue;
       Stored* row = matrix.at<Stored>(start);
       if (whole_rows && reinterpret_cast<std::uintptr_t>(row) % sizeof(Pair) == 0) {
 #pragma unroll
-        for (int i = first; i < Piece::kValues; i += 4) on_pair(i, *reinterpret_cast<Pair*>(row + Piece::column(0, i)));
+        for (int i = first; i < Piece::kValues; i += Piece::kBlockValues)
+          on_pair(i, *reinterpret_cast<Pair*>(row + Piece::column(0, i)));
       } else {
         const int columns_left = gemm_.n - start.column;
         const std::int64_t stride = matrix.column_stride;
 #pragma unroll
-        for (int i = first; i < Piece::kValues; i += 4, row += Piece::kBlockStride * stride) {
+        for (int i = first; i < Piece::kValues; i += Piece::kBlockValues, row += Piece::kBlockStride * stride) {
           if (Piece::column(0, i) < columns_left) on_element(i, row[0]);
           if (Piece::column(0, i + 1) < columns_left) on_element(i + 1, row[stride]);
         }

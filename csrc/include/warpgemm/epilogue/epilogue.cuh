@@ -1,4 +1,4 @@
-// The epilogue of every kernel: from a warp's sums to the output, in registers, in fp32, rounding once.
+// The epilogue of every kernel: from a warp's sums to the output, in registers, at the sums' precision, rounding once.
 //
 // `Walk` cuts the accumulator into pieces, and `Io` moves a piece to and from memory. Each step is a pass over the
 // pieces, so an absent step costs one uniform branch, and the steps' code adds up instead of multiplying.
@@ -13,18 +13,18 @@ namespace warpgemm::epilogue {
 
 // A kernel's activation is whichever of the library's Gemm::activation names...
 struct BuiltIn {
-  template <class Use>
+  template <class Math, class Use>
   WARPGEMM_DEVICE void with_functor(const Gemm& gemm, Use use) const {
-    with_activation(gemm.activation, use);
+    with_activation<Math>(gemm.activation, use);
   }
 };
 
-// ...or always one functor, which has `float forward(float) const` and may carry run-time values.
+// ...or always one functor, which has `Sum forward(Sum) const` and may carry run-time values.
 template <class Functor>
 struct Always {
   Functor functor;
 
-  template <class Use>
+  template <class Math, class Use>
   WARPGEMM_DEVICE void with_functor(const Gemm& /*gemm*/, Use use) const {
     use(functor);
   }
@@ -35,18 +35,22 @@ struct Always {
 // in each activation.
 template <bool StoresEarly, class Each, class Activations, class Io>
 WARPGEMM_DEVICE void run_steps(Each each, const Gemm& gemm, const Activations& activations, Io& io) {
+  using Math = MathFor<typename Io::Result>;
+  using Sum = typename Math::Real;
+  const Sum alpha = gemm.alpha.as<Sum>();
+
   if (gemm.bias) {
     each([&](auto& piece, int index) { io.scale_and_add_bias(piece, index); });
-  } else if (gemm.alpha != 1) {
-    each([&](auto& piece, int /*index*/) { piece.transform([&](float value) { return gemm.alpha * value; }); });
+  } else if (alpha != 1) {
+    each([&](auto& piece, int /*index*/) { piece.transform([&](Sum value) { return alpha * value; }); });
   }
   if (gemm.c) each([&](auto& piece, int index) { io.add_c(piece, index); });
   if (gemm.preactivation) each([&](auto& piece, int index) { io.store_preactivation(piece, index); });
 
   const bool stores_early = StoresEarly && !gemm.residual;
-  activations.with_functor(gemm, [&](auto functor) {
+  activations.template with_functor<Math>(gemm, [&](auto functor) {
     each([&](auto& piece, int index) {
-      piece.transform([&](float value) { return functor.forward(value); });
+      piece.transform([&](Sum value) { return functor.forward(value); });
       if (stores_early) io.store_output(piece, index);
     });
   });
@@ -62,7 +66,7 @@ WARPGEMM_DEVICE void finish_unrolled(typename Walk::Accumulator& sum, const Gemm
                                      Io& io) {
   const auto each = [&](auto step) {
 #pragma unroll
-    for (int index = 0; index < Walk::kPieces; ++index) {
+    for (int index = 0; index < Walk::kIterations; ++index) {
       step(Walk::piece(sum, index), index);
       arch::pin_registers(Walk::piece(sum, index).values);  // else the arithmetic is put off, and its inputs spill
     }
@@ -71,14 +75,14 @@ WARPGEMM_DEVICE void finish_unrolled(typename Walk::Accumulator& sum, const Gemm
 }
 
 // One piece at a time, in a loop: for an Io whose code is too long to repeat for each piece. The branches cost about
-// 300 cycles a piece.
-template <class Walk, class Activations, class Io>
-WARPGEMM_DEVICE void finish_looped(typename Walk::Accumulator& sum, const Gemm& gemm, const Activations& activations,
-                                   Io& io) {
+// 300 cycles a piece. `scratch` is the warp's own Walk::kScratchBytes of shared memory.
+template <class Walk, class Accumulator, class Activations, class Io>
+WARPGEMM_DEVICE void finish_looped(Accumulator& sum, const Gemm& gemm, const Activations& activations, Io& io,
+                                   char* scratch = nullptr) {
 #pragma unroll 1
-  for (int index = 0; index < Walk::kPieces; ++index) {
+  for (int index = 0; index < Walk::kIterations; ++index) {
     typename Walk::Piece piece;
-    Walk::copy_piece(piece, sum, index);
+    Walk::copy_piece(piece, sum, index, scratch);
     run_steps<false>([&](auto step) { step(piece, index); }, gemm, activations, io);
   }
 }

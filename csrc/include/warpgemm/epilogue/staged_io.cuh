@@ -30,17 +30,18 @@ struct StagedMatrices {
   }
 };
 
-// The warp's `Buffers` buffers form a ring, which serves one pass of the epilogue after another.
+// For 16-bit elements. The warp's `Buffers` buffers form a ring, which serves one pass of the epilogue after another.
 template <class Element, class Walk, int Buffers, class Pacing>
 class StagedIo {
   using Piece = typename Walk::Piece;
-  static constexpr int kRowBytes = Piece::kColumns * sizeof(Element);
+  static constexpr int kRowBytes = Piece::kColumns * 2;
   static constexpr int kBufferBytes = Piece::kRows * kRowBytes;
   static constexpr int kBlocks = Piece::kColumns / 16;  // of 16 x 16, one stmatrix each
   static constexpr int kTileColumns = Walk::Accumulator::kColumns;
   static_assert(Piece::kSpan == Piece::kColumns, "TMA moves a piece as one box");
 
  public:
+  using Result = Element;
   static constexpr int kWarpBytes = Buffers * kBufferBytes;
 
   // This warp's part of shared memory.
@@ -66,12 +67,12 @@ class StagedIo {
 #pragma unroll
     for (int i = 0; i < Piece::kValues; i += 2) {
       const float2 pair = *reinterpret_cast<const float2*>(bias + Piece::column(0, i));
-      piece.values[i] = fmaf(gemm_.alpha, piece.values[i], pair.x);
-      piece.values[i + 1] = fmaf(gemm_.alpha, piece.values[i + 1], pair.y);
+      piece.values[i] = fmaf(gemm_.alpha.as<float>(), piece.values[i], pair.x);
+      piece.values[i + 1] = fmaf(gemm_.alpha.as<float>(), piece.values[i + 1], pair.y);
     }
   }
 
-  WARPGEMM_DEVICE void add_c(Piece& piece, int index) { add_source(piece, index, gemm_.beta); }
+  WARPGEMM_DEVICE void add_c(Piece& piece, int index) { add_source(piece, index, gemm_.beta.as<float>()); }
 
   WARPGEMM_DEVICE void add_residual(Piece& piece, int index) {
     if (index == 0 && gemm_.preactivation) start_source();  // which had the buffers until now
@@ -111,7 +112,7 @@ class StagedIo {
       values[i] = *gemm_.bias.at<Element>({0, 0, min(origin_.column + column(i), gemm_.n - 1)});
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (column(i) < kTileColumns) storage_.bias[column(i)] = to_float(values[i]);
+      if (column(i) < kTileColumns) storage_.bias[column(i)] = widen(values[i]);
     }
     arch::sync_warpgroup(storage_.group_barrier);
   }
@@ -120,7 +121,7 @@ class StagedIo {
   WARPGEMM_DEVICE void start_source() const {
     drain();
 #pragma unroll 1
-    for (int index = 0; index < Walk::kPieces; ++index) {
+    for (int index = 0; index < Walk::kIterations; ++index) {
       arch::by_one_lane([&] {
         index < Buffers ? load(index, index) : arch::tma_prefetch(staged_.source.map, box(staged_.source, index));
       });
@@ -149,7 +150,7 @@ class StagedIo {
         values[1] = fmaf(scale, pair.y, values[1]);
       }
     }
-    if (index + Buffers >= Walk::kPieces) return;
+    if (index + Buffers >= Walk::kIterations) return;
     arch::fence_for_tma();  // every lane has read the buffer before TMA overwrites it
     __syncwarp();
     arch::by_one_lane([&] { load(index + Buffers, slot); });

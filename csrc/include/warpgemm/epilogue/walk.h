@@ -1,20 +1,37 @@
-// The policy that cuts a warp's accumulator into the pieces that the epilogue moves to and from memory.
+// The policy that cuts a warp's accumulator into the pieces that the epilogue moves to and from memory, one an
+// iteration. This one serves SIMT, mma.sync and wgmma; WmmaWalk has the same form.
 #pragma once
+
+#include <type_traits>
 
 #include "warpgemm/core/shape.h"
 #include "warpgemm/warp/accumulator.h"
 
 namespace warpgemm::epilogue {
 
+// Registers cannot be indexed at run time. This bisects to a branch in which `index` is an integral_constant.
+template <int Last, int First = 0, class Use>
+WARPGEMM_HOST_DEVICE void with_constant(int index, Use use) {
+  if constexpr (Last - First == 1) {
+    use(std::integral_constant<int, First>{});
+  } else if (constexpr int kMiddle = (First + Last) / 2; index < kMiddle) {
+    with_constant<kMiddle, First>(index, use);
+  } else {
+    with_constant<Last, kMiddle>(index, use);
+  }
+}
+
 // Pieces are PieceColumns of one strip: along the first strip, then along the next.
 template <class AccumulatorType, int PieceColumns>
 struct StripWalk {
   using Accumulator = AccumulatorType;
-  using Piece = warp::Strip<PieceColumns, Accumulator::kBlockStride>;
+  using Piece = warp::Strip<typename Accumulator::Sum, PieceColumns, Accumulator::kBlockStride>;
   static_assert(Accumulator::kColumns % PieceColumns == 0);
 
+  static constexpr int kElementsPerAccess = 2, kRowsPerIteration = Piece::kRows;
   static constexpr int kPiecesPerStrip = Accumulator::kColumns / PieceColumns;
-  static constexpr int kPieces = Accumulator::kStrips * kPiecesPerStrip;
+  static constexpr int kIterations = Accumulator::kStrips * kPiecesPerStrip;
+  static constexpr int kScratchBytes = 0;
 
   // From the warp's first column to the piece's.
   static WARPGEMM_HOST_DEVICE constexpr int column(unsigned index) {
@@ -25,21 +42,15 @@ struct StripWalk {
     return warp_origin.moved(static_cast<int>(index / kPiecesPerStrip * Accumulator::kStripStride), column(index));
   }
 
-  // `index` must be known to the compiler: registers cannot be indexed at run time.
+  // In place, for an `index` that the compiler knows.
   static WARPGEMM_HOST_DEVICE Piece& piece(Accumulator& sum, int index) {
     return reinterpret_cast<Piece*>(&sum.strips[index / kPiecesPerStrip])[index % kPiecesPerStrip];
   }
 
-  // For an index known only at run time: bisects to a branch in which it is a constant.
-  template <int First = 0, int Last = kPieces>
-  static WARPGEMM_HOST_DEVICE void copy_piece(Piece& to, Accumulator& sum, int index) {
-    if constexpr (Last - First == 1) {
-      for (int i = 0; i < Piece::kValues; ++i) to.values[i] = piece(sum, First).values[i];
-    } else if (constexpr int kMiddle = (First + Last) / 2; index < kMiddle) {
-      copy_piece<First, kMiddle>(to, sum, index);
-    } else {
-      copy_piece<kMiddle, Last>(to, sum, index);
-    }
+  static WARPGEMM_HOST_DEVICE void copy_piece(Piece& to, Accumulator& sum, int index, char* /*scratch*/ = nullptr) {
+    with_constant<kIterations>(index, [&](auto constant) {
+      for (int i = 0; i < Piece::kValues; ++i) to.values[i] = piece(sum, constant.value).values[i];
+    });
   }
 };
 

@@ -14,18 +14,20 @@
 namespace warpgemm::kernel {
 
 // A block takes a slab of rows, 64 columns wide: eight threads side by side, and 32 such rows of threads. With several
-// slabs, a first launch leaves a row of fp32 sums for each, and a second launch adds those.
+// slabs, a first launch leaves a row of sums for each, and a second launch adds those.
 template <class Element, class Incoming>
 struct EpilogueGradientKernel {
+  using Sum = SumOf<Element>;
+  using Math = epilogue::MathFor<Element>;
   static constexpr int kThreadColumns = 8, kThreadRows = 32, kColumns = kThreadColumns * kVectorElements;
-  static constexpr int kRowsInFlight = 2;  // for each thread
-  static constexpr int kThreads = kThreadColumns * kThreadRows, kMinBlocks = 2;
-  static constexpr int kSharedBytes = kThreadRows * kColumns * sizeof(float);
+  static constexpr int kRowsInFlight = sizeof(Element) == 2 ? 2 : 1;  // for each thread
+  static constexpr int kThreads = kThreadColumns * kThreadRows, kMinBlocks = sizeof(Element) == 8 ? 1 : 2;
+  static constexpr int kSharedBytes = kThreadRows * kColumns * sizeof(Sum);
 
   struct Parameters {
     EpilogueGradient problem;
     int slab_rows;
-    float* slab_sums;  // slabs x columns; null if the sums are final
+    Sum* slab_sums;  // slabs x columns; null if the sums are final
   };
 
   // Enough slabs to fill a large GPU several times over, but none so short that its sums cost as much as its rows.
@@ -38,24 +40,24 @@ struct EpilogueGradientKernel {
     return static_cast<int>(std::max<std::int64_t>(ceil_div<std::int64_t>(rows, slab_rows(rows, columns)), 1));
   }
 
-  // The floats of scratch that `launch` needs.
+  // The sums of scratch that `launch` needs.
   static std::int64_t scratch_size(const EpilogueGradient& problem) {
     const int count = slabs(problem.rows, problem.columns);
     return problem.bias_gradient && count > 1 ? std::int64_t{count} * problem.columns : 0;
   }
 
-  static cudaError_t launch(const EpilogueGradient& problem, float* scratch, const Queue& queue) {
+  static cudaError_t launch(const EpilogueGradient& problem, Sum* scratch, const Queue& queue) {
     const int count = slabs(problem.rows, problem.columns), width = ceil_div(problem.columns, kColumns);
-    float* slab_sums = scratch_size(problem) > 0 ? scratch : nullptr;
+    Sum* slab_sums = scratch_size(problem) > 0 ? scratch : nullptr;
     const cudaError_t error = kernel::launch<EpilogueGradientKernel>(
         {problem, slab_rows(problem.rows, problem.columns), slab_sums}, {.blocks = count * width}, queue);
     if (error != cudaSuccess || slab_sums == nullptr) return error;
 
     const EpilogueGradient total{.rows = count,
                                  .columns = problem.columns,
-                                 .incoming = {slab_sums, DataType::Float32, 0, problem.columns, 1},
+                                 .incoming = {slab_sums, ElementTraits<Sum>::kType, 0, problem.columns, 1},
                                  .bias_gradient = problem.bias_gradient};
-    return kernel::launch<EpilogueGradientKernel<Element, float>>({total, count, nullptr}, {.blocks = width}, queue);
+    return kernel::launch<EpilogueGradientKernel<Element, Sum>>({total, count, nullptr}, {.blocks = width}, queue);
   }
 
   static WARPGEMM_DEVICE void run(const Parameters& parameters, char* shared) {
@@ -66,10 +68,10 @@ struct EpilogueGradientKernel {
     const int first_row = slab * parameters.slab_rows;
     const int end_row = first_row + min(parameters.slab_rows, problem.rows - first_row);
 
-    float sums[kVectorElements] = {};
+    Sum sums[kVectorElements] = {};
     const Position first{0, first_row + thread / kThreadColumns,
                          block_column + thread % kThreadColumns * kVectorElements};
-    epilogue::with_activation(problem.activation, [&](auto functor) {
+    epilogue::with_activation<Math>(problem.activation, [&](auto functor) {
 #pragma unroll 1
       for (Position at = first; at.row < end_row; at.row += kThreadRows * kRowsInFlight) {
         differentiate(functor, problem, at, end_row, sums);
@@ -77,13 +79,13 @@ struct EpilogueGradientKernel {
     });
     if (!problem.bias_gradient) return;
 
-    auto* table = reinterpret_cast<float*>(shared);  // kThreadRows x kColumns
+    auto* table = reinterpret_cast<Sum*>(shared);  // kThreadRows x kColumns
 #pragma unroll
     for (int i = 0; i < kVectorElements; ++i) table[thread * kVectorElements + i] = sums[i];
     __syncthreads();
     const int column = block_column + thread;
     if (thread >= kColumns || column >= problem.columns) return;
-    float total = 0;
+    Sum total = 0;
     for (int row = 0; row < kThreadRows; ++row) total += table[row * kColumns + thread];
     if (parameters.slab_sums != nullptr) {
       parameters.slab_sums[std::int64_t{slab} * problem.columns + column] = total;
@@ -96,7 +98,7 @@ struct EpilogueGradientKernel {
   // A thread's next kRowsInFlight rows: all their loads come before the first store, which they could not pass.
   template <class Functor>
   static WARPGEMM_DEVICE void differentiate(Functor functor, const EpilogueGradient& problem, Position first,
-                                            int end_row, float (&sums)[kVectorElements]) {
+                                            int end_row, Sum (&sums)[kVectorElements]) {
     Vector<Incoming> incoming[kRowsInFlight];
     Vector<Element> saved[kRowsInFlight] = {};
 #pragma unroll
@@ -104,7 +106,7 @@ struct EpilogueGradientKernel {
       const Position at = first.moved(row * kThreadRows, 0);
       if (at.row >= end_row) break;
       incoming[row] = Vector<Incoming>::load(problem.incoming, at, problem.columns);
-      if constexpr (!std::is_same_v<Functor, epilogue::Identity>) {
+      if constexpr (!std::is_same_v<Functor, epilogue::Identity<Math>>) {
         saved[row] = Vector<Element>::load(problem.preactivation, at, problem.columns);
       }
     }
@@ -115,7 +117,7 @@ struct EpilogueGradientKernel {
       Vector<Element> gradient;
 #pragma unroll
       for (int i = 0; i < kVectorElements; ++i) {
-        const float value = functor.backward(to_float(saved[row].elements[i]), to_float(incoming[row].elements[i]));
+        const Sum value = functor.backward(widen(saved[row].elements[i]), widen(incoming[row].elements[i]));
         sums[i] += value;
         assign(gradient.elements[i], value);
       }

@@ -17,7 +17,7 @@
 namespace warpgemm::kernel {
 
 // A Config gives:
-//   Tile             a block's M x N, and the K of one stage
+//   Tile             a block's M x N; a stage holds 128 bytes of K
 //   Cluster          blocks along M, which share B, or along N, which share A
 //   kSchedule        how the consumers divide the tiles
 //   kStages          the length of the ring
@@ -34,8 +34,8 @@ class HopperGemm {
   static constexpr int kGroupRows = kTakeTurns ? Tile::kM : Tile::kM / kConsumers;
   static_assert(Cluster::kM == 1 || Cluster::kN == 1, "a shared tile is multicast to the whole cluster");
 
-  using LayoutA = OperandLayout<Tile::kM, MajorA>;
-  using LayoutB = OperandLayout<Tile::kN, MajorB>;
+  using LayoutA = OperandLayout<Tile::kM, MajorA, kBytesOf<Element>>;
+  using LayoutB = OperandLayout<Tile::kN, MajorB, kBytesOf<Element>>;
   using LoaderA = TmaLoader<LayoutA, Cluster::kN>;
   using LoaderB = TmaLoader<LayoutB, Cluster::kM>;
   using Ring = Pipeline<Config::kStages, kClusterSize, Pacing>;
@@ -44,7 +44,7 @@ class HopperGemm {
   using DirectWalk = epilogue::StripWalk<typename GroupTile::Accumulator, 32>;
   using Io = epilogue::StagedIo<Element, Walk, Config::kStagingBuffers, Pacing>;
   using Order = TileOrder<Shape<Tile::kM * Cluster::kM, Tile::kN * Cluster::kN>>;
-  static_assert(Tile::kK == LayoutA::kDepth);
+  static constexpr bool kCanStage = kBytesOf<Element> == 2;
 
   // The block's 64K registers, as each thread of a role holds them.
   static constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
@@ -52,7 +52,7 @@ class HopperGemm {
   // Shared memory, in this order; the swizzled parts come first, for their alignment.
   static constexpr int kStageBytes = LayoutA::kBytes + LayoutB::kBytes;
   static constexpr int kStagingOffset = Config::kStages * kStageBytes;
-  static constexpr int kBiasOffset = kStagingOffset + kConsumerWarps * Io::kWarpBytes;
+  static constexpr int kBiasOffset = kStagingOffset + (kCanStage ? kConsumerWarps * Io::kWarpBytes : 0);
   static constexpr int kRingOffset = kBiasOffset + kConsumers * Tile::kN * sizeof(float);
   static constexpr int kTurnsOffset = kRingOffset + Ring::kBarriers * arch::Mbarrier::kBytes;
   static constexpr int kLoadedOffset = kTurnsOffset + Turns<Pacing>::kBarriers * arch::Mbarrier::kBytes;
@@ -60,6 +60,7 @@ class HopperGemm {
 
  public:
   static constexpr int kThreads = (1 + kConsumers) * arch::kWarpgroupSize, kMinBlocks = 1;
+  static constexpr int kDepth = LayoutA::kDepth;
   static constexpr int kSharedBytes = kLoadedOffset + kLoadedBarriers * arch::Mbarrier::kBytes;
   static_assert(kSharedBytes <= arch::Sm90::kSharedBytes, "more shared memory than a Hopper block can have");
 
@@ -77,7 +78,7 @@ class HopperGemm {
     if (!Order::can_number(gemm.output_extent())) return cudaErrorInvalidValue;
     Parameters parameters{.gemm = gemm,
                           .order = Order(gemm.output_extent(), kBandRows / (Tile::kM * Cluster::kM)),
-                          .steps = ceil_div(gemm.k, Tile::kK),
+                          .steps = ceil_div(gemm.k, kDepth),
                           .activations = activations};
     if (parameters.order.count() == 0) return cudaSuccess;
     if (parameters.steps > 0) {
@@ -144,7 +145,7 @@ class HopperGemm {
       for (int step = 0; step < parameters.steps; ++step, cursor.advance()) {
         const arch::SharedAddress stage = shared + cursor.stage * kStageBytes;
         const arch::Mbarrier full = ring.acquire(cursor, kStageBytes);
-        const int k = step * Tile::kK;
+        const int k = step * kDepth;
         LoaderA::load(stage, parameters.a, {tile.batch, tile.row, k}, rank(), full);
         Pacing::pause();
         LoaderB::load(stage + LayoutA::kBytes, parameters.b, {tile.batch, tile.column, k}, rank(), full);
@@ -181,7 +182,9 @@ class HopperGemm {
       Position origin;
       const auto prepare_epilogue = [&] {
         origin = block_tile(parameters, index).moved(warp_row, 0);
-        if (parameters.staged.enabled) io.begin_tile(origin);
+        if constexpr (kCanStage) {
+          if (parameters.staged.enabled) io.begin_tile(origin);
+        }
       };
       // Starts a step's products, and returns the stage that they read.
       const auto start_step = [&](bool accumulate) {
@@ -196,7 +199,7 @@ class HopperGemm {
       if (kTakeTurns || steps == 0) prepare_epilogue();
       if (kTakeTurns) turns.take();
       if (steps == 0) {
-        sum.clear();
+        sum = {};
         if (kTakeTurns) turns.pass();
       } else {
         int reading = start_step(false);
@@ -214,12 +217,14 @@ class HopperGemm {
       }
       if (kTakeTurns) cursor.skip(steps);
 
-      if (parameters.staged.enabled) {
-        epilogue::finish_unrolled<Walk>(sum, parameters.gemm, parameters.activations, io);
-      } else {
-        const epilogue::DirectIo<Element, DirectWalk> direct(parameters.gemm, origin);
-        epilogue::finish_looped<DirectWalk>(sum, parameters.gemm, parameters.activations, direct);
+      if constexpr (kCanStage) {
+        if (parameters.staged.enabled) {
+          epilogue::finish_unrolled<Walk>(sum, parameters.gemm, parameters.activations, io);
+          continue;
+        }
       }
+      const epilogue::DirectIo<Element, DirectWalk> direct(parameters.gemm, origin);
+      epilogue::finish_looped<DirectWalk>(sum, parameters.gemm, parameters.activations, direct);
     }
     io.drain();
   }

@@ -8,6 +8,13 @@
 
 #include "warpgemm/kernel/queue.h"
 
+// Lets a kernel take its parameters' address without copying them. GPUs before Sm70 lack it.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#define WARPGEMM_GRID_CONSTANT
+#else
+#define WARPGEMM_GRID_CONSTANT __grid_constant__
+#endif
+
 namespace warpgemm::kernel {
 
 struct Grid {
@@ -18,7 +25,7 @@ struct Grid {
 
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)
-    entry(const __grid_constant__ typename Kernel::Parameters parameters) {
+    entry(const WARPGEMM_GRID_CONSTANT typename Kernel::Parameters parameters) {
   extern __shared__ __align__(1024) char shared[];  // the period of the widest swizzle
   Kernel::run(parameters, shared);
 }

@@ -1,25 +1,29 @@
-// The multistage main loop, from Sm80: a block computes one tile. Every warp both copies, several steps of K ahead, and
-// multiplies, with the next slice's fragments loading while this one's are in use.
+// The multistage main loop, for SIMT, WMMA and mma.sync: a block computes one tile. Every warp both copies, several
+// steps of K ahead, and multiplies, with the next slice's fragments loading while this one's are in use.
 #pragma once
 
 #include <type_traits>
 
 #include "warpgemm/epilogue/direct_io.cuh"
 #include "warpgemm/epilogue/epilogue.cuh"
+#include "warpgemm/epilogue/wmma_walk.cuh"
 #include "warpgemm/kernel/launch.cuh"
 #include "warpgemm/kernel/scheduler.h"
 #include "warpgemm/kernel/tile_loader.cuh"
 #include "warpgemm/warp/mma_sync_tile.cuh"
+#include "warpgemm/warp/simt_tile.cuh"
+#include "warpgemm/warp/wmma_tile.cuh"
 
 namespace warpgemm::kernel {
 
 // A Config gives:
-//   Tile      a block's M x N, and the K of one stage
-//   WarpTile  a warp's M x N
-//   kStages   the number of stages in shared memory
-//   kGathers  whether operands are read element by element, with any strides, and not in vectors
-// The Policy names the instruction, and with it the element type. `Activations` is epilogue::BuiltIn, or
-// epilogue::Always with a functor of the user's own.
+//   Tile        a block's M x N; a stage holds 128 bytes of K
+//   WarpTile    a warp's M x N
+//   kStages     the number of stages in shared memory
+//   kMinBlocks  the blocks that should fit an SM, which bounds each thread's registers
+//   kGathers    whether operands are read element by element, with any strides, and not in vectors
+// The Policy (warp::SimtPolicy, WmmaPolicy or MmaSyncPolicy) names the instruction, and with it the element type.
+// `Activations` is epilogue::BuiltIn, or epilogue::Always with a functor of the user's own.
 template <class Config, class Policy, Major MajorA, Major MajorB, class Activations = epilogue::BuiltIn>
 class MultistageGemm {
   using Tile = typename Config::Tile;
@@ -27,19 +31,29 @@ class MultistageGemm {
   static constexpr int kStages = Config::kStages;
   static constexpr int kWarpRows = Tile::kM / WarpShape::kM, kWarpColumns = Tile::kN / WarpShape::kN;
 
-  using LayoutA = OperandLayout<Tile::kM, MajorA>;
-  using LayoutB = OperandLayout<Tile::kN, MajorB>;
-  using WarpTile = warp::MmaSyncTile<WarpShape, Policy, LayoutA, LayoutB>;
-  using Walk = epilogue::StripWalk<typename WarpTile::Accumulator, WarpShape::kN>;
-  using Io = epilogue::DirectIo<typename Policy::Instruction::Element, Walk>;
+  using Instruction = typename Policy::Instruction;
+  using Element = typename Instruction::Element;
+  using LayoutA = typename Policy::template Layout<Tile::kM, MajorA>;
+  using LayoutB = typename Policy::template Layout<Tile::kN, MajorB>;
+  using WarpTile = typename Policy::template Tile<WarpShape, LayoutA, LayoutB>;
+
+  // Exact activations are long, so they get narrow pieces.
+  static constexpr int kPieceColumns = kBytesOf<Element> > 2 ? 16 : WarpShape::kN;
+  using Walk = std::conditional_t<Policy::kOpClass == OpClass::WmmaTensorOp,
+                                  epilogue::WmmaWalk<WarpShape, typename Instruction::Shape, Element>,
+                                  epilogue::StripWalk<typename WarpTile::Accumulator, kPieceColumns>>;
+  using Io = epilogue::DirectIo<Element, Walk>;
   using Order = TileOrder<Tile>;
   static constexpr int kStageBytes = LayoutA::kBytes + LayoutB::kBytes;
   static_assert(kWarpRows % Policy::Distance::kM == 0 && kWarpColumns % Policy::Distance::kN == 0,
                 "interleaved warps must fill the gaps that each leaves");
-  static_assert(Tile::kK == LayoutA::kDepth && kStages >= 2 && WarpTile::kSlices % 2 == 0);
+  static_assert(kStages >= 2 && WarpTile::kSlices % 2 == 0);
+  static_assert(kWarpRows * kWarpColumns * Walk::kScratchBytes <= kStages * kStageBytes,
+                "the epilogue reuses the stages");
 
  public:
-  static constexpr int kThreads = kWarpRows * kWarpColumns * kWarpSize, kMinBlocks = 2;
+  static constexpr int kThreads = kWarpRows * kWarpColumns * kWarpSize, kMinBlocks = Config::kMinBlocks;
+  static constexpr int kDepth = LayoutA::kDepth;
   static constexpr int kSharedBytes = kStages * kStageBytes;
 
   struct Parameters {
@@ -56,24 +70,28 @@ class MultistageGemm {
   }
 
   static WARPGEMM_DEVICE void run(const Parameters& parameters, char* shared) {
-#if WARPGEMM_HAS_SM80
+    if constexpr (arch::kCompiled<Policy>.capability() >= Instruction::Architecture::kMinCapability) {
+      compute_tile(parameters, shared);
+    } else {
+      __trap();
+    }
+  }
+
+ private:
+  static WARPGEMM_DEVICE void compute_tile(const Parameters& parameters, char* shared) {
+    const Gemm& gemm = parameters.gemm;
     const Position tile = parameters.order[blockIdx.x];
     const int warp = arch::warp_id();
     const Position own = WarpTile::origin(warp % kWarpRows, warp / kWarpRows);
 
-    typename WarpTile::Accumulator sum;
-    sum.clear();
     // With no K, the operands' addresses and strides may be anything.
-    if (parameters.gemm.k > 0)
-      multiply(sum, parameters.gemm, tile, WarpTile(own.row, own.column, arch::lane_id()), shared);
-    const Io io(parameters.gemm, tile.moved(own.row, own.column));
-    epilogue::finish_looped<Walk>(sum, parameters.gemm, parameters.activations, io);
-#else
-    __trap();
-#endif
+    typename WarpTile::Accumulator sum{};
+    if (gemm.k > 0) multiply(sum, gemm, tile, WarpTile(own.row, own.column, arch::lane_id()), shared);
+    if (Walk::kScratchBytes > 0) __syncthreads();  // no warp still reads or fills the stages
+    const Io io(gemm, tile.moved(own.row, own.column));
+    epilogue::finish_looped<Walk>(sum, gemm, parameters.activations, io, shared + warp * Walk::kScratchBytes);
   }
 
- private:
   template <class Layout>
   using Loader = std::conditional_t<Config::kGathers, GatherLoader<Layout, kThreads>, VectorLoader<Layout, kThreads>>;
 
@@ -89,7 +107,7 @@ class MultistageGemm {
     };
     typename WarpTile::Fragments fragments[2];
     const auto load_fragments = [&](int stage, int slice) {
-      const arch::SharedAddress a = arch::shared_address(shared) + stage * kStageBytes;
+      const char* a = shared + stage * kStageBytes;
       products.load(fragments[slice % 2], a, a + LayoutA::kBytes, slice);
     };
 
@@ -104,7 +122,7 @@ class MultistageGemm {
 
     int reading = 0, filling = kStages - 1;
 #pragma unroll 1
-    for (int steps = ceil_div(gemm.k, Tile::kK); steps > 0; --steps) {
+    for (int steps = ceil_div(gemm.k, kDepth); steps > 0; --steps) {
 #pragma unroll
       for (int slice = 0; slice < WarpTile::kSlices; ++slice) {
         if (slice == WarpTile::kSlices - 1) {

@@ -1,4 +1,4 @@
-// Copies a 16-bit operand that cannot be read in vectors into one that can.
+// Copies an operand that a kernel cannot read as it is into one with vector rows.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +9,8 @@
 
 namespace warpgemm::kernel {
 
+// `Bits` is an unsigned integer of the element's size.
+template <class Bits>
 struct Realign {
   static constexpr int kThreads = 256, kMinBlocks = 4, kSharedBytes = 0;
 
@@ -17,21 +19,23 @@ struct Realign {
     Extent extent;
   };
 
-  // Neighbouring threads go along the rows of `to`.
   static cudaError_t launch(const Matrix& from, const Matrix& to, Extent extent, const Queue& queue) {
     const std::int64_t blocks = ceil_div<std::int64_t>(vectors(extent), kThreads);
     return kernel::launch<Realign>({from, to, extent}, {static_cast<int>(std::min(blocks, kMaxExtent))}, queue);
   }
 
+  // A thread moves one vector of a row. Neighbouring threads follow the source's contiguous dimension.
   static WARPGEMM_DEVICE void run(const Parameters& parameters, char* /*shared*/) {
     const Extent extent = parameters.extent;
+    const bool transposes = parameters.from.row_stride == 1;
     const int per_row = ceil_div(extent.columns, kVectorElements);
+    const int inner = transposes ? extent.rows : per_row, outer = transposes ? per_row : extent.rows;
     const std::int64_t stride = std::int64_t{gridDim.x} * kThreads;
     for (std::int64_t i = std::int64_t{blockIdx.x} * kThreads + threadIdx.x; i < vectors(extent); i += stride) {
-      const std::int64_t row = i / per_row;
-      const Position at{static_cast<int>(row / extent.rows), static_cast<int>(row % extent.rows),
-                        static_cast<int>(i % per_row) * kVectorElements};
-      Vector<std::uint16_t>::load(parameters.from, at, extent.columns).store(parameters.to, at, extent.columns);
+      const auto fast = static_cast<int>(i % inner), slow = static_cast<int>(i / inner % outer);
+      const Position at{static_cast<int>(i / inner / outer), transposes ? fast : slow,
+                        (transposes ? slow : fast) * kVectorElements};
+      Vector<Bits>::load(parameters.from, at, extent.columns).store(parameters.to, at, extent.columns);
     }
   }
 

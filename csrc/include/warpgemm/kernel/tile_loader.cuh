@@ -29,7 +29,7 @@ class VectorLoader {
     const int along = static_cast<int>(threadIdx.x % kThreadsPerLine) * kElements;
     const int row = kAlongK ? line : along, k = kAlongK ? along : line;
     const std::int64_t line_stride = kAlongK ? operand.row_stride : operand.column_stride;
-    from_ = reinterpret_cast<const char*>(operand.at<std::uint16_t>({tile.batch, tile.row + row, k}));
+    from_ = *operand.at<char[Layout::kElementBytes]>({tile.batch, tile.row + row, k});
     pass_bytes_ = line_stride * (kLinesPerPass * Layout::kElementBytes);
     offset_ = Layout::offset(row, k);
     rows_left_ = rows - tile.row - row;
@@ -37,13 +37,13 @@ class VectorLoader {
   }
 
   WARPGEMM_DEVICE void load_next(char* tile) {
-    const arch::SharedAddress to = arch::shared_address(tile) + offset_;
+    char* const to = tile + offset_;
     const int lines_left = kAlongK ? rows_left_ : depth_left_;
     const int valid_bytes = min(max(kAlongK ? depth_left_ : rows_left_, 0), kElements) * Layout::kElementBytes;
     const char* from = from_;
 #pragma unroll
     for (int line = 0; line < kLines; line += kLinesPerPass, from += pass_bytes_) {
-      arch::copy_async(to + line * Layout::kLineBytes, from, line < lines_left ? valid_bytes : 0);
+      arch::copy_async(to + line * Layout::kPitchBytes, from, line < lines_left ? valid_bytes : 0);
     }
     from_ = kAlongK ? from_ + Layout::kLineBytes : from;
     depth_left_ -= Layout::kDepth;
@@ -55,11 +55,11 @@ class VectorLoader {
   int offset_, rows_left_, depth_left_;  // from this thread's first element
 };
 
-// Element by element, for an operand with any strides and alignment. A thread takes one k of every few rows.
+// Element by element, for a 16-bit operand with any strides and alignment. A thread takes one k of every few rows.
 template <class Layout, int Threads>
 class GatherLoader {
   static constexpr int kRowsPerPass = Threads / Layout::kDepth, kPasses = Layout::kRows / kRowsPerPass;
-  static_assert(Threads % Layout::kDepth == 0 && Layout::kRows % kRowsPerPass == 0);
+  static_assert(Layout::kElementBytes == 2 && Threads % Layout::kDepth == 0 && Layout::kRows % kRowsPerPass == 0);
 
  public:
   WARPGEMM_DEVICE GatherLoader(const Matrix& operand, Position tile, int rows, int depth)

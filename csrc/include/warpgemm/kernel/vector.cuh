@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "warpgemm/core/element.cuh"
 #include "warpgemm/core/problem.h"
@@ -10,7 +11,7 @@ namespace warpgemm::kernel {
 
 inline constexpr int kVectorElements = 8;
 
-// Moved in 16-byte accesses where the row allows, else one by one.
+// Moved in wide accesses where the row allows, else one by one.
 template <class Element>
 struct alignas(kVectorBytes) Vector {
   Element elements[kVectorElements];
@@ -43,14 +44,14 @@ struct alignas(kVectorBytes) Vector {
  private:
   // The 16-bit types have copy constructors, which would move them one by one.
   struct Words {
-    uint4 words[sizeof(Element) * kVectorElements / sizeof(uint4)];
+    std::conditional_t<sizeof(Element) == 1, uint2, uint4[(sizeof(Element) + 1) / 2]> words;
   };
 
   static WARPGEMM_DEVICE Vector from_words(Words words) { return reinterpret_cast<const Vector&>(words); }
 
   static WARPGEMM_DEVICE bool is_whole(const Element* first, const Matrix& matrix, Position at, int columns) {
     return matrix.column_stride == 1 && at.column + kVectorElements <= columns &&
-           reinterpret_cast<std::uintptr_t>(first) % kVectorBytes == 0;
+           reinterpret_cast<std::uintptr_t>(first) % alignof(Words) == 0;
   }
 };
 

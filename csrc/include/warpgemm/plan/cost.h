@@ -11,8 +11,6 @@
 
 namespace warpgemm::plan {
 
-// Multiply-adds a cycle on one SM.
-inline constexpr double kWgmmaRate = 2048, kMmaSyncRate = 1024;
 // Bytes a cycle for each SM, with all of them reading.
 inline constexpr double kL2Rate = 51, kMemoryRate = 11;
 // Bytes a cycle that one block reads element by element.
@@ -40,7 +38,7 @@ inline double operand_bytes(const Matrix& operand, Extent extent) {
 
 // One step of K of one tile, while `busy` is the share of SMs at work: bound by the tensor cores, or by L2.
 inline double step_cycles(const Kernel& kernel, double busy) {
-  const double rate = kernel.loop == MainLoop::Hopper ? kWgmmaRate : kMmaSyncRate;
+  const double rate = kernel.rate;
   const double multiplying = kernel.tile_m * kernel.tile_n * kernel.tile_k / rate;
   const int rows_fetched = (kernel.tile_m / kernel.cluster_n) + (kernel.tile_n / kernel.cluster_m);
   const double bytes = rows_fetched * kernel.tile_k * size_of(kernel.type);

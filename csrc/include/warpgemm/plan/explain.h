@@ -22,8 +22,8 @@ inline std::string why_chosen(const Plan& plan, const Gemm& gemm, const Device& 
   text << "M=" << gemm.m << ", N=" << gemm.n << ", K=" << gemm.k << ": " << tiles << (tiles == 1 ? " tile" : " tiles")
        << " on " << device.sm_count << " SMs";
   if (plan.kernel->gathers) text << "; operands are read element by element";
-  if (plan.realigns_a) text << "; the first operand has no 16-byte-aligned rows, and is copied first";
-  if (plan.realigns_b) text << "; the second operand has no 16-byte-aligned rows, and is copied first";
+  if (plan.realigns_a) text << "; the first operand is unaligned or transposed for this kernel, and is copied first";
+  if (plan.realigns_b) text << "; the second operand is unaligned or transposed for this kernel, and is copied first";
   return text.str();
 }
 

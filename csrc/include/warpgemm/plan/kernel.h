@@ -10,7 +10,7 @@
 namespace warpgemm::plan {
 
 enum class MainLoop : std::uint8_t {
-  Multistage,  // mma.sync: runs on its architecture and every later one
+  Multistage,  // SIMT, WMMA and mma.sync: runs on its architecture and every later one
   Hopper,      // wgmma: runs only as sm_90a machine code
 };
 
@@ -20,19 +20,23 @@ struct Kernel {
   Arch arch;
   std::string_view instruction;
   DataType type;
+  bool rounds_to_tf32 = false;
   Major major_a, major_b;
-  bool gathers = false;  // reads operands of any strides, whatever the majors say
-  int tile_m, tile_n, tile_k;
+  bool gathers = false;                  // reads operands of any strides, whatever the majors say
+  bool takes_transposed_copies = false;  // built for K-major operands alone, so others are copied to that
+  int tile_m, tile_n, tile_k = 0;
   int cluster_m = 1, cluster_n = 1;
   Schedule schedule = Schedule::SharedTile;
   int stages;
+  int rate;  // multiply-adds a cycle on one SM
   int shared_bytes = 0;
 
   // Such as wgmma_bf16_kk_128x256_2x1_shared.
   [[nodiscard]] std::string name() const {
     const auto letter = [](Major major, char other) { return major == Major::K ? 'k' : other; };
     std::string text(instruction);
-    text.append("_").append(name_of(type)).append("_");
+    if (loop == MainLoop::Multistage) text += "_sm" + std::to_string(static_cast<int>(arch));
+    text.append("_").append(rounds_to_tf32 ? "tf32" : name_of(type)).append("_");
     text += gathers ? "any" : std::string{letter(major_a, 'm'), letter(major_b, 'n')};
     text += "_" + std::to_string(tile_m) + "x" + std::to_string(tile_n);
     if (loop == MainLoop::Multistage) return text;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "warpgemm/arch/tags.h"
 #include "warpgemm/core/problem.h"
@@ -41,7 +42,7 @@ struct Plan {
 // Whether an architecture has the kernel's instructions.
 inline bool has_instructions(const arch::Features& features, const Kernel& kernel) {
   if (kernel.loop == MainLoop::Hopper) return features.has_wgmma();
-  return features.has_mma_sync() && features.arch >= kernel.arch;
+  return features.arch >= kernel.arch;
 }
 
 // Whether the device has the kernel's shared memory, and the code that it loads has the kernel's body.
@@ -53,6 +54,7 @@ inline bool can_run(const Kernel& kernel, const Device& device, std::optional<Ta
 
 inline bool satisfies(const Kernel& kernel, const Request& request, const Device& device) {
   if (request.op_class && kernel.op_class != *request.op_class) return false;
+  if (kernel.rounds_to_tf32 && !request.allows_tf32 && !request.op_class) return false;
   if (!request.arch) return true;
   const arch::Features asked = arch::features_of(*request.arch);
   return asked.capability() <= device.capability && has_instructions(asked, kernel) &&
@@ -69,7 +71,22 @@ struct Access {
     const bool along_rows = operand.row_stride == 1 && operand.column_stride != 1;
     return {.major = along_rows ? Major::MN : Major::K, .is_vector = false};
   }
+
+  [[nodiscard]] bool suits(const Kernel& kernel, Major wanted) const {
+    return kernel.gathers || kernel.takes_transposed_copies || major == wanted;
+  }
+  [[nodiscard]] bool needs_copy(const Kernel& kernel, Major wanted) const {
+    return !kernel.gathers && !(is_vector && major == wanted);
+  }
 };
+
+// Lower is better. The newest instructions that the GPU has win whatever the size, so that a model's precision and
+// kernel family do not change with its batch; the estimate chooses only among those.
+inline int rank(const Kernel& kernel) {
+  if (kernel.op_class == OpClass::Simt) return 3;
+  if (kernel.op_class == OpClass::WmmaTensorOp) return 2;
+  return kernel.arch < Arch::Sm80 ? 1 : 0;
+}
 
 inline Plan choose(const Gemm& gemm, const Machine& machine, const Request& request = {}) {
   const Device& device = machine.device;
@@ -82,7 +99,7 @@ inline Plan choose(const Gemm& gemm, const Machine& machine, const Request& requ
   Plan best{.outcome = forced ? Outcome::Refused : Outcome::NoKernel};
   for (const Kernel& kernel : machine.kernels) {
     if (kernel.type != gemm.a.type || !satisfies(kernel, request, device)) continue;
-    if (!kernel.gathers && (kernel.major_a != a.major || kernel.major_b != b.major)) continue;
+    if (!a.suits(kernel, kernel.major_a) || !b.suits(kernel, kernel.major_b)) continue;
     if (!can_run(kernel, device, loaded)) {
       const Target native{.capability = device.capability, .is_ptx = false};
       if (best.outcome == Outcome::NoKernel && can_run(kernel, device, native)) best.outcome = Outcome::NotBuilt;
@@ -91,12 +108,13 @@ inline Plan choose(const Gemm& gemm, const Machine& machine, const Request& requ
 
     Plan plan{.outcome = Outcome::Kernel,
               .kernel = &kernel,
-              .realigns_a = !kernel.gathers && !a.is_vector,
-              .realigns_b = !kernel.gathers && !b.is_vector,
+              .realigns_a = a.needs_copy(kernel, kernel.major_a),
+              .realigns_b = b.needs_copy(kernel, kernel.major_b),
               .cycles = kernel_cycles(kernel, gemm, device)};
     if (plan.realigns_a) plan.cycles += realign_cycles(gemm.a, gemm.a_extent(), device);
     if (plan.realigns_b) plan.cycles += realign_cycles(gemm.b, gemm.b_extent(), device);
-    if (best.kernel == nullptr || plan.cycles < best.cycles) best = plan;
+    if (best.kernel == nullptr || std::pair(rank(kernel), plan.cycles) < std::pair(rank(*best.kernel), best.cycles))
+      best = plan;
   }
   return best;
 }

@@ -11,6 +11,7 @@ namespace warpgemm::plan {
 struct Request {
   std::optional<OpClass> op_class;
   std::optional<Arch> arch;  // use only what this architecture has
+  bool allows_tf32 = false;  // asking for tensor cores by op_class allows it too
 };
 
 }  // namespace warpgemm::plan

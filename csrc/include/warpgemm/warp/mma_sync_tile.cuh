@@ -1,15 +1,19 @@
-// A warp's tile of a product, built from mma.sync instructions on fragments that it loads with ldmatrix.
+// A warp's tile of a product, built from mma.sync instructions.
 #pragma once
 
 #include <bit>
 #include <cstdint>
 
+#include "warpgemm/arch/convert.cuh"
 #include "warpgemm/arch/copy.cuh"
 #include "warpgemm/arch/mma_sync.cuh"
 #include "warpgemm/core/layout.h"
 #include "warpgemm/warp/accumulator.h"
 
 namespace warpgemm::warp {
+
+template <class WarpShape, class Policy, class LayoutA, class LayoutB>
+class MmaSyncTile;
 
 // What a warp tile is built from. `Distance` is how far apart a warp's adjacent instructions lie along M and N, counted
 // in instructions. At 1 a warp's tile is solid; at 2, two warps take alternate instructions of a tile twice as large.
@@ -18,6 +22,12 @@ struct MmaSyncPolicy {
   using Instruction = InstructionType;
   using InstructionShape = typename Instruction::Shape;
   using Distance = InterleavingDistance;
+  static constexpr OpClass kOpClass = OpClass::TensorOp;
+
+  template <int Rows, Major MajorDimension>
+  using Layout = OperandLayout<Rows, MajorDimension, kBytesOf<typename Instruction::Element>>;
+  template <class WarpShape, class LayoutA, class LayoutB>
+  using Tile = MmaSyncTile<WarpShape, MmaSyncPolicy, LayoutA, LayoutB>;
 };
 
 // WarpShape is the warp's M x N; LayoutA and LayoutB are those of the block's tiles in shared memory.
@@ -29,21 +39,28 @@ class MmaSyncTile {
   static constexpr int kRowStride = InstructionShape::kM * Distance::kM;
   static constexpr int kColumnStride = InstructionShape::kN * Distance::kN;
 
-  // One ldmatrix fetches a block of 16 x 16: one fragment of A, or two of B.
-  static constexpr int kBlock = 16;
+  using Element = typename Instruction::Element;
+  using Word = typename Instruction::Word;
+
+  // Fragments come in blocks of 16 rows by two halves of K, four words a lane: one fragment of A of the largest
+  // instruction, or two of B. A smaller instruction takes a block in several goes.
+  static constexpr int kBlock = 16, kHalfDepth = 4 * sizeof(Word) / kBytesOf<Element>;
   static constexpr int kBlocksA = WarpShape::kM / kBlock, kBlocksB = WarpShape::kN / kBlock;
-  static_assert(InstructionShape::kM == kBlock && InstructionShape::kN * 2 == kBlock && InstructionShape::kK == kBlock);
+  static constexpr bool kIsDouble = std::is_same_v<Element, double>;
+  static_assert(InstructionShape::kM == kBlock || Distance::kM == 1, "rows interleave by sixteens");
+  static_assert(kBytesOf<Element> == 2 || (LayoutA::kMajor == Major::K && LayoutB::kMajor == Major::K),
+                "ldmatrix transposes only 16-bit elements");
   static_assert(std::has_single_bit(unsigned{kBlocksA * kBlocksB * Distance::kM * Distance::kN}),
                 "Layout::advance needs a warp's origin and its steps in separate bits");
 
  public:
-  using Accumulator = warp::Accumulator<kBlocksA, WarpShape::kN, kRowStride, kColumnStride>;
+  using Accumulator = warp::Accumulator<SumOf<Element>, kBlocksA, WarpShape::kN, kRowStride, kColumnStride>;
 
-  // A stage's K is multiplied in slices of one instruction's depth.
-  static constexpr int kSlices = LayoutA::kDepth / InstructionShape::kK;
+  // A stage's K is multiplied in slices of one block's depth.
+  static constexpr int kSlices = LayoutA::kDepth / (2 * kHalfDepth);
 
   struct Fragments {
-    std::uint32_t a[kBlocksA][4], b[kBlocksB][4];
+    Word a[kBlocksA][4], b[kBlocksB][4];
   };
 
   // The first row and column, in the block's tile, of the warp that has these places along M and along N.
@@ -55,44 +72,75 @@ class MmaSyncTile {
   // `row` and `column` place the warp in the block's tile. The instruction wants the four 8x8 matrices of A's block in
   // the order down, then along K; and those of B's along K, then down.
   WARPGEMM_HOST_DEVICE MmaSyncTile(int row, int column, int lane)
-      : offset_a_(matrix_line<LayoutA>(row + lane / 8 % 2 * 8, lane / 16 * 8, lane % 8)),
-        offset_b_(matrix_line<LayoutB>(column + lane / 16 * kColumnStride, lane / 8 % 2 * 8, lane % 8)) {}
+      : offset_a_(kIsDouble ? own_doubles<LayoutA>(row, lane)
+                            : matrix_line<LayoutA>(row + lane / 8 % 2 * 8, lane / 16 * kHalfDepth, lane % 8)),
+        offset_b_(kIsDouble
+                      ? own_doubles<LayoutB>(column, lane)
+                      : matrix_line<LayoutB>(column + lane / 16 * kColumnStride, lane / 8 % 2 * kHalfDepth, lane % 8)) {
+  }
 
-  // Where this lane points ldmatrix, in bytes from the start of the operand's tile.
+  // Where this lane reads a block, in bytes from the start of the operand's tile.
   WARPGEMM_HOST_DEVICE int offset_a(int block, int slice) const {
-    return LayoutA::advance(offset_a_, block * kRowStride, slice * kBlock);
+    return LayoutA::advance(offset_a_, block * kRowStride, slice * kSliceStep);
   }
   WARPGEMM_HOST_DEVICE int offset_b(int block, int slice) const {
-    return LayoutB::advance(offset_b_, block * 2 * kColumnStride, slice * kBlock);
+    return LayoutB::advance(offset_b_, block * 2 * kColumnStride, slice * kSliceStep);
   }
 
-  WARPGEMM_DEVICE void load(Fragments& to, arch::SharedAddress a, arch::SharedAddress b, int slice) const {
+  WARPGEMM_DEVICE void load(Fragments& to, const char* a, const char* b, int slice) const {
 #pragma unroll
-    for (int i = 0; i < kBlocksA; ++i)
-      arch::load_matrices<LayoutA::kMajor == Major::MN>(to.a[i], a + offset_a(i, slice));
+    for (int i = 0; i < kBlocksA; ++i) load_block<LayoutA, true>(to.a[i], a + offset_a(i, slice));
 #pragma unroll
-    for (int j = 0; j < kBlocksB; ++j)
-      arch::load_matrices<LayoutB::kMajor == Major::MN>(to.b[j], b + offset_b(j, slice));
+    for (int j = 0; j < kBlocksB; ++j) load_block<LayoutB, false>(to.b[j], b + offset_b(j, slice));
   }
 
   static WARPGEMM_DEVICE void multiply(Accumulator& sum, const Fragments& from) {
 #pragma unroll
-    for (int j = 0; j < WarpShape::kN / InstructionShape::kN; ++j) {
+    for (int half = 0; half < 2; half += Instruction::kRegistersB) {
 #pragma unroll
-      for (int step = 0; step < kBlocksA; ++step) {
-        // Down one column and up the next: consecutive instructions always share an operand's registers.
-        const int i = j % 2 == 0 ? step : kBlocksA - 1 - step;
-        Instruction::issue(&sum.strips[i].values[j * Instruction::kSums], from.a[i],
-                           &from.b[j / 2][j % 2 * Instruction::kRegistersB]);
+      for (int j = 0; j < WarpShape::kN / InstructionShape::kN; ++j) {
+#pragma unroll
+        for (int step = 0; step < WarpShape::kM; step += InstructionShape::kM) {
+          // Down one column and up the next: consecutive instructions always share an operand's registers.
+          const int row = j % 2 == 0 ? step : WarpShape::kM - InstructionShape::kM - step;
+          const int i = row / kBlock, lower = row % kBlock / 8;
+          Instruction::issue(&sum.strips[i].values[j * 4 + lower * 2], &from.a[i][half * 2 + lower],
+                             &from.b[j / 2][j % 2 * 2 + half]);
+        }
       }
     }
   }
 
  private:
-  // The offset of one of the eight lines of the 8x8 matrix at (row, k).
+  // ldmatrix would split a double between lanes, so each lane reads its own. A sum may take K in any order that A and B
+  // share: a lane takes four adjacent k of a stage, two in each slice, which also keeps the reads off each other's
+  // banks.
+  static constexpr int kSliceStep = kIsDouble ? 2 : 2 * kHalfDepth;
+
+  template <class Layout>
+  static WARPGEMM_HOST_DEVICE int own_doubles(int row, int lane) {
+    return Layout::offset(row + lane / 4, lane % 4 * 4);
+  }
+
+  // The offset of one of the eight lines of ldmatrix's matrix at (row, k).
   template <class Layout>
   static WARPGEMM_HOST_DEVICE int matrix_line(int row, int k, int line) {
     return Layout::kMajor == Major::K ? Layout::offset(row + line, k) : Layout::offset(row, k + line);
+  }
+
+  template <class Layout, bool IsA>
+  static WARPGEMM_DEVICE void load_block(Word (&to)[4], const char* from) {
+    if constexpr (kIsDouble) {
+      const double2 upper = *reinterpret_cast<const double2*>(from);
+      const double2 lower = *reinterpret_cast<const double2*>(from + (IsA ? 8 : kColumnStride) * Layout::kLineBytes);
+      to[0] = upper.x;
+      to[1] = IsA ? lower.x : upper.y;
+      to[2] = IsA ? upper.y : lower.x;
+      to[3] = lower.y;
+    } else {
+      arch::load_matrices<Layout::kMajor == Major::MN>(to, arch::shared_address(from));
+      arch::round_operands<Element>(to);
+    }
   }
 
   int offset_a_, offset_b_;

@@ -10,13 +10,14 @@ namespace warpgemm::warp {
 // GroupShape is the warpgroup's M x N; LayoutA and LayoutB are those of the block's tiles in shared memory.
 template <class GroupShape, class Element, class LayoutA, class LayoutB>
 class WgmmaTile {
-  using Instruction = arch::Wgmma<Shape<64, GroupShape::kN, 16>, Element>;
+  using Instruction = arch::Wgmma<Shape<64, GroupShape::kN, 32 / kBytesOf<Element>>, Element>;
   using InstructionShape = typename Instruction::Shape;
   static_assert(GroupShape::kM % InstructionShape::kM == 0);
 
  public:
   // Each of the four warps receives 16 of an instruction's 64 rows.
-  using Accumulator = warp::Accumulator<GroupShape::kM / InstructionShape::kM, GroupShape::kN, InstructionShape::kM>;
+  using Accumulator =
+      warp::Accumulator<SumOf<Element>, GroupShape::kM / InstructionShape::kM, GroupShape::kN, InstructionShape::kM>;
 
   // `row` places the warpgroup in the block's tile.
   WARPGEMM_DEVICE explicit WgmmaTile(int row) : offset_a_(row / InstructionShape::kM * kStripBytes) {}

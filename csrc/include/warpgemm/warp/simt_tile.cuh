@@ -1,0 +1,88 @@
+// A warp's tile of a product, without tensor cores: each lane multiplies its rows by its columns.
+#pragma once
+
+#include "warpgemm/arch/simt.cuh"
+#include "warpgemm/core/layout.h"
+#include "warpgemm/warp/accumulator.h"
+
+namespace warpgemm::warp {
+
+template <class WarpShape, class Policy, class LayoutA, class LayoutB>
+class SimtTile;
+
+// A lane reads `VectorBytes` along K at a time. Wider reads are fewer, but hold more registers.
+template <class ElementType, int VectorBytes = 16>
+struct SimtPolicy {
+  using Instruction = arch::Fma<ElementType>;
+  using Distance = Shape<1, 1>;
+  static constexpr OpClass kOpClass = OpClass::Simt;
+  static constexpr int kVectorBytes = VectorBytes;
+
+  template <int Rows, Major MajorDimension>
+  using Layout = OperandLayout<Rows, MajorDimension, kBytesOf<ElementType>>;
+  template <class WarpShape, class LayoutA, class LayoutB>
+  using Tile = SimtTile<WarpShape, SimtPolicy, LayoutA, LayoutB>;
+};
+
+// Lanes hold the sums that they would after mma.sync. So a read of A touches eight consecutive rows and one of B four
+// alternate ones, and the swizzle puts each on its own banks.
+template <class WarpShape, class Policy, class LayoutA, class LayoutB>
+class SimtTile {
+  using Instruction = typename Policy::Instruction;
+  using Word = typename Instruction::Word;
+  static constexpr int kWords = Policy::kVectorBytes / sizeof(Word);
+  static constexpr int kSliceDepth = kWords * Instruction::Shape::kK;
+  static constexpr int kLaneRows = WarpShape::kM / 8, kLaneColumns = WarpShape::kN / 4;
+  static_assert(LayoutA::kMajor == Major::K && LayoutB::kMajor == Major::K, "the SIMT tile reads vectors along K");
+
+  struct alignas(Policy::kVectorBytes) Vector {
+    Word words[kWords];
+  };
+
+ public:
+  using Accumulator = warp::Accumulator<SumOf<typename Instruction::Element>, WarpShape::kM / 16, WarpShape::kN, 16>;
+  static constexpr int kSlices = LayoutA::kDepth / kSliceDepth;
+
+  struct Fragments {
+    Vector a[kLaneRows], b[kLaneColumns];
+  };
+
+  static WARPGEMM_HOST_DEVICE constexpr Position origin(int along_m, int along_n) {
+    return {0, along_m * WarpShape::kM, along_n * WarpShape::kN};
+  }
+
+  WARPGEMM_DEVICE SimtTile(int row, int column, int lane)
+      : offset_a_(LayoutA::offset(row + lane / 4, 0)),
+        offsets_b_{LayoutB::offset(column + lane % 4 * 2, 0), LayoutB::offset(column + lane % 4 * 2 + 1, 0)} {}
+
+  WARPGEMM_DEVICE void load(Fragments& to, const char* a, const char* b, int slice) const {
+    const int k = slice * kSliceDepth;
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i)
+      to.a[i] = *reinterpret_cast<const Vector*>(a + LayoutA::advance(offset_a_, i * 8, k));
+#pragma unroll
+    for (int j = 0; j < kLaneColumns; ++j) {
+      to.b[j] = *reinterpret_cast<const Vector*>(b + LayoutB::advance(offsets_b_[j % 2], j / 2 * 8, k));
+    }
+  }
+
+  static WARPGEMM_DEVICE void multiply(Accumulator& sum, const Fragments& from) {
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) {
+#pragma unroll
+        for (int step = 0; step < kLaneColumns; ++step) {
+          const int j = i % 2 == 0 ? step : kLaneColumns - 1 - step;  // to and fro, so that an operand is always reused
+          Instruction::issue(sum.strips[i / 2].values[j / 2 * 4 + i % 2 * 2 + j % 2], from.a[i].words[word],
+                             from.b[j].words[word]);
+        }
+      }
+    }
+  }
+
+ private:
+  int offset_a_, offsets_b_[2];  // of the lane's first row, and of its first two columns
+};
+
+}  // namespace warpgemm::warp

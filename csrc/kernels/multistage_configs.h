@@ -1,0 +1,35 @@
+// The shapes in which the multistage kernel is built. kernel/multistage.cuh says what the fields mean.
+#pragma once
+
+#include "warpgemm/core/shape.h"
+
+namespace warpgemm::kernels {
+
+template <class BlockShape, class WarpShape, int Stages, int MinBlocks>
+struct Multistage {
+  using Tile = BlockShape;
+  using WarpTile = WarpShape;
+  static constexpr int kStages = Stages, kMinBlocks = MinBlocks;
+  static constexpr bool kGathers = false;
+};
+
+// For tensor cores. Three stages of 128 x 128 fit the 99 KiB of Sm86, Sm89 and Sm120, and two the 64 of Sm75.
+template <int Stages>
+struct Large : Multistage<Shape<128, 128>, Shape<64, 64>, Stages, 2> {};
+
+// Two stages of this fit every architecture.
+template <int Stages>
+struct Small : Multistage<Shape<64, 64>, Shape<32, 32>, Stages, 2> {};
+
+struct LargeSimt : Multistage<Shape<128, 128>, Shape<64, 32>, 2, 1> {};
+
+// fp64's sums take two registers each.
+struct SmallSimtDouble : Multistage<Shape<64, 64>, Shape<32, 16>, 2, 1> {};
+
+// For small unaligned problems, where a realigning copy would cost more than it saves. Its loads are synchronous, so
+// more stages would not help.
+struct Gather : Multistage<Shape<64, 64>, Shape<16, 32>, 2, 2> {
+  static constexpr bool kGathers = true;
+};
+
+}  // namespace warpgemm::kernels
