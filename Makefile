@@ -1,4 +1,4 @@
-# make demo | test | bench | lint | build | clean
+# make demo | test | bench | lint | release-check | build | clean
 #
 # Each creates .venv and installs what it needs. With PYTHON=/path/to/python it uses that environment as it is, with no
 # network. ARGS=... goes to the demo, to pytest or to the benchmarks.
@@ -16,7 +16,7 @@ SOURCES = $(shell find csrc tests examples -name '*.h' -o -name '*.cuh' -o -name
 NATIVE_TESTS := $(patsubst %.cu,build/tests/%,$(notdir $(wildcard tests/native/*.cu examples/*.cu)))
 HEADERS := $(shell find csrc/include csrc/kernels -name '*.h' -o -name '*.cuh')
 
-.PHONY: demo test bench lint build clean
+.PHONY: demo test bench lint release-check build clean
 .DELETE_ON_ERROR:
 
 demo: build
@@ -45,11 +45,32 @@ clean:
 # Torch-free programs. Only the stress test needs Hopper: for the others, the driver compiles PTX for any later GPU.
 CODE = 'arch=compute_80,code=[sm_80,compute_80]'
 build/tests/stress: CODE = arch=compute_90a,code=sm_90a
+build/tests/families: CODE += -DONE_OF_EACH
 vpath %.cu tests/native examples
 build/tests/%: %.cu $(HEADERS) | build
 	@mkdir -p $(@D)
 	"$(TOOLKIT)/bin/nvcc" -std=c++20 -O2 --expt-relaxed-constexpr -gencode=$(CODE) \
 	  -Icsrc -Icsrc/include -L"$(TOOLKIT)/lib" $< -o $@
+
+# Each older architecture's own code, as PTX alone for the driver to compile. nvcc 13 starts at compute_75: the others
+# need a CUDA 12 toolkit, version 12.4 or later, in OLD_TOOLKIT.
+OLD = 50 60 61 70 72
+NEW = 75 80 86 89
+PTX_TESTS = $(foreach number,$(if $(OLD_TOOLKIT),$(OLD)) $(NEW),build/ptx/families_$(number) $(if $(filter 5% 6%,$(number)),,build/ptx/wmma_$(number)))
+NUMBER = $(lastword $(subst _, ,$*))
+PTX_TOOLKIT = $(if $(filter $(OLD),$(NUMBER)),$(OLD_TOOLKIT),$(TOOLKIT))
+
+.SECONDEXPANSION:
+build/ptx/%: tests/native/$$(firstword $$(subst _, ,$$*)).cu $(HEADERS) | $(ENVIRONMENT)
+	@mkdir -p $(@D)
+	"$(PTX_TOOLKIT)/bin/nvcc" -std=c++20 -O1 -Wno-deprecated-gpu-targets -gencode=arch=compute_$(NUMBER),code=compute_$(NUMBER) \
+	  -Icsrc -Icsrc/include -L"$(PTX_TOOLKIT)/lib" $< -o $@
+
+# Slow. It builds the whole library for every architecture, in a folder of its own, and needs a GPU for the rest.
+release-check: $(PTX_TESTS)
+	TORCH_CUDA_ARCH_LIST="7.5 8.0 8.6 8.9 9.0 10.0 12.0+PTX" "$(PYTHON)" setup.py --quiet build_ext \
+	  --build-temp build/release/temp --build-lib build/release
+	for program in $(PTX_TESTS); do $$program || exit; done
 
 .venv/bin/pip:
 	python3 -m venv .venv

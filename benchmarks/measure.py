@@ -32,12 +32,13 @@ def _operands(case: Case) -> list[Tensor]:
 
 
 def check(case: Case, contenders: dict[str, Function], operands: Sequence[Tensor]) -> None:
-    """Compares each contender with the first peer on the same operands in fp32."""
-    exact = next(iter(case.peers.values()))(*(operand.float() for operand in operands))
+    """Compares each contender with the first peer on the same operands in fp64."""
+    tolerance = 1e-3 if case.allows_tf32 else torch.finfo(case.dtype).eps * (2 if case.dtype.itemsize == 2 else 64)
+    exact = next(iter(case.peers.values()))(*(operand.double() for operand in operands))
     for name, function in contenders.items():
         if name not in case.inexact:
-            error = float(((function(*operands).float() - exact).norm() / exact.norm()).detach())
-            if not error < 2 * torch.finfo(case.dtype).eps:
+            error = float(((function(*operands).double() - exact).norm() / exact.norm()).detach())
+            if not error < tolerance:
                 raise RuntimeError(f"{name} is wrong at {case.size}, {case.work}: relative error {error:.1e}")
 
 
@@ -50,6 +51,7 @@ def measure(case: Case) -> Result:
     """GPU time comes from graph replays over operands that together are four times L2; host time from eager calls."""
     if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] / 4:
         torch.cuda.empty_cache()  # the allocator cannot do so itself during a capture
+    torch.backends.cuda.matmul.allow_tf32 = case.allows_tf32
     contenders = {"warpgemm": case.ours, **case.peers, **case.beside}
     first = _operands(case)
     check(case, contenders, first)

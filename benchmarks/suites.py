@@ -1,7 +1,8 @@
 """What is timed: each suite's shapes, and who competes on them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,8 @@ LAYERS = [(6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336), (2304, 768),
 ROWS = {"decode": (1, 16, 64), "mid": (128, 256, 512, 1024), "large": (2048, 4096, 8192)}
 ODD = [(4096, 50257, 768), (4096, 768, 50257), (4096, 2730, 1024), (4096, 1024, 2730), (4095, 4097, 4099)]
 GELU = [(16384, 3072, 768), (8192, 4096, 1024), (4096, 16384, 4096)]
-NAMES = (*ROWS, "odd", "dtypes", "gelu", "host")
+CUBE = (4096, 4096, 4096)
+NAMES = (*ROWS, "odd", "dtypes", "families", "gelu", "host")
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Case:
     beside: dict[str, Function] = field(default_factory=dict)  # shown, but not part of the ratio
     inexact: tuple[str, ...] = ()  # of those, the ones that compute something else
     dtype: torch.dtype = torch.bfloat16
+    allows_tf32: bool = False
     times_host: bool = False
     with_grad: bool = False
 
@@ -53,6 +56,11 @@ def _products(suite: str, size: Size, autotune: bool, dtype: torch.dtype = torch
     yield Case(suite, "weight gradient", size, (gradient, x), lambda dy, x: wg.gemm(dy.T, x), peers, dtype=dtype)
 
 
+def _as_sm80(x: Tensor, weight: Tensor) -> Tensor:
+    with wg.use_arch(wg.Arch.Sm80):
+        return wg.linear(x, weight)
+
+
 def _eager_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.gelu(F.linear(x, weight, bias))
 
@@ -71,7 +79,13 @@ def cases(suite: str, autotune: bool = False) -> Iterator[Case]:
         for size in ODD if suite == "odd" else [(m, n, k) for m in ROWS[suite] for n, k in LAYERS]:
             yield from _products(suite, size, autotune)
     elif suite == "dtypes":
-        yield from _products(suite, (4096, 4096, 4096), autotune, torch.float16)
+        for name, dtype in {"fp16": torch.half, "tf32": torch.float, "fp32": torch.float, "fp64": torch.double}.items():
+            for case in _products(suite, CUBE, autotune, dtype):
+                yield replace(case, work=f"{name} {case.work}", allows_tf32=name == "tf32")
+    elif suite == "families":
+        yield replace(next(_products(suite, CUBE, False)), work="mma.sync bf16", ours=_as_sm80)
+        wmma = partial(wg.linear, op_class=wg.OpClass.WmmaTensorOp)
+        yield replace(next(_products(suite, CUBE, False, torch.half)), work="WMMA fp16", ours=wmma)
     elif suite == "gelu":
         for size in GELU:
             case = _gelu(suite, "forward", size)

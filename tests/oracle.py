@@ -33,25 +33,27 @@ def layer(m, n, k, device, dtype=torch.bfloat16):
 
 
 def among_nans(values, *, transposed=False, offset=0):
-    """The same values with NaN on every side in memory. Rows are 16-byte aligned, and then moved by `offset`."""
+    """The same values framed in memory by NaN, or by 99. Rows are 16-byte aligned, and then moved by `offset`."""
     if transposed:
         return among_nans(values.mT, offset=offset).mT
     if values.dim() == 1:
         return among_nans(values[None], offset=offset)[0]
     *batch, rows, columns = values.shape
-    frame = values.new_full((*batch, rows + 2, (columns + 31) // 8 * 8), math.nan)
-    return frame[..., 1:-1, 8 + offset : 8 + offset + columns].copy_(values)
+    frame = values.new_full(
+        (*batch, rows + 2, (columns + 47) // 16 * 16), math.nan if values.is_floating_point() else 99
+    )
+    return frame[..., 1:-1, 16 + offset : 16 + offset + columns].copy_(values)
 
 
-def expect(a, b, c=None, bias=None, residual=None, alpha=1.0, beta=1.0, activation=None):
+def expect(a, b, c=None, bias=None, residual=None, alpha=1.0, beta=1.0, activation=None, tf32=False):
     """act(alpha a @ b + beta c + bias) + residual in float64, and each element's allowance before output rounding."""
-    epsilon = torch.finfo(torch.promote_types(a.dtype, torch.float32)).eps
+    epsilon = torch.finfo(torch.promote_types(a.dtype, torch.float32)).eps if a.is_floating_point() else 0
     a, b = a.detach().double(), b.detach().double()
     total, size = alpha * (a @ b), abs(alpha) * (a.abs() @ b.abs())
     for addend, scale in ((c, beta), (bias, 1)):
         if addend is not None and scale != 0:
             total, size = total + scale * addend.detach().double(), size + (scale * addend.detach().double()).abs()
-    allowance = 4 * math.sqrt(a.shape[-1] + 1) * epsilon * size
+    allowance = (4 * math.sqrt(a.shape[-1] + 1) * epsilon + tf32 * 2**-10) * size  # each tf32 operand is off by 2^-11
     if activation is not None:
         allowance = allowance * (2 * total.abs() + 1 if activation == "relu2" else 1.2) + 12 * epsilon
     result = ACTIVATIONS[activation](total)
@@ -65,6 +67,9 @@ def assert_within(actual, expected):
     """Element by element, so that one bad row cannot hide in a norm."""
     exact, allowance = expected
     assert actual.shape == exact.shape
+    if not actual.is_floating_point():
+        assert torch.equal(actual.double(), exact)
+        return
     info = torch.finfo(actual.dtype)
     bound = allowance + (exact.abs() + allowance + info.smallest_normal) * info.eps / 2
     wrong = ~((actual.detach().double() - exact).abs() <= bound)

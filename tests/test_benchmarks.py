@@ -11,7 +11,16 @@ from benchmarks.measure import Result, check, measure
 
 def test_the_suites_have_their_shapes():
     counts = {name: len(list(suites.cases(name))) for name in suites.NAMES}
-    assert counts == {"decode": 63, "mid": 84, "large": 63, "odd": 15, "dtypes": 3, "gelu": 3, "host": 2}
+    assert counts == {
+        "decode": 63,
+        "mid": 84,
+        "large": 63,
+        "odd": 15,
+        "dtypes": 12,
+        "families": 2,
+        "gelu": 3,
+        "host": 2,
+    }
     with pytest.raises(ValueError, match="suite 'huge' is unknown"):
         list(suites.cases("huge"))
 

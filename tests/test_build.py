@@ -66,19 +66,28 @@ def test_hopper_kernels_hold_wgmma_that_is_not_serialised(sass):
     kernels = {name: code for (arch, name), code in sass.items() if arch == "sm_90a" and "HopperGemm" in name}
     assert len(kernels) == built(lambda capability: capability == 90) * rows("wgmma")
     for name, code in kernels.items():
-        products = re.findall(r"HGMMA.*", code)
+        products = re.findall(r"[HI]GMMA.*", code)
         # ptxas serialises by making every HGMMA end a group, which it marks gsb0. Ours end one in four at most.
         assert 0 < 4 * sum("gsb0" in line for line in products) <= len(products), name
-        assert all(word in code for word in ("USETMAXREG", "UTMALDG", "UTMASTG")), name
+        assert all(word in code for word in ("USETMAXREG", "UTMALDG")), name
+        assert "UTMASTG" in code or not re.search("__half|bfloat16", name), name
     assert any("MULTICAST" in code for code in kernels.values())
 
 
-def test_multistage_kernels_hold_mma_sync(sass):
-    kernels = {key: code for key, code in sass.items() if key[0] != "sm_75" and "MultistageGemm" in key[1]}
-    assert len(kernels) == built(lambda capability: capability >= 80) * rows("mma.sync")
-    for (_, name), code in kernels.items():
-        assert "HMMA.16816" in code, name
-        assert "LDSM" in code, name
+@pytest.mark.parametrize(
+    ("instruction", "policy", "words"),
+    [
+        ("mma.sync", "MmaSyncPolicy", r"[HID]MMA"),
+        ("wmma", "WmmaPolicy", r"[HID]MMA"),
+        ("fma", "SimtPolicy", r"[FD]FMA|IDP\.4A"),
+    ],
+)
+def test_multistage_kernels_hold_their_instruction(sass, instruction, policy, words):
+    kernels = {name: code for (arch, name), code in sass.items() if arch == "sm_90a" and policy in name}
+    assert len(kernels) == built(lambda capability: capability == 90) * rows(instruction)
+    for name, code in kernels.items():
+        assert len(re.findall(words, code)) >= 16, name
+        assert bool(re.search("[HID]MMA", code)) == (instruction != "fma"), name
         assert "LDGSTS" in code or "Gather" in name, name
 
 

@@ -85,7 +85,8 @@ def test_a_tensor_left_on_the_cpu_is_named(name):
 @pytest.mark.gpu
 def test_a_forced_class_that_cannot_run_names_those_that_can():
     x, w, _, _ = layer(5, 6, 8, "cuda")
-    with pytest.raises(ValueError, match=r"op_class Simt .* These can: TensorOp"):
-        wg.linear(x, w, op_class=wg.OpClass.Simt)
-    with pytest.raises(ValueError, match=r"op_class TensorOp .* fp32 .* leave op_class as None"):
-        wg.linear(x.float(), w.float(), op_class=wg.OpClass.TensorOp)
+    with (
+        wg.use_arch(wg.Arch.Sm70),
+        pytest.raises(ValueError, match=r"op_class TensorOp for arch Sm70 .* These can: Simt"),
+    ):
+        wg.linear(x, w, op_class=wg.OpClass.TensorOp)

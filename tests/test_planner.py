@@ -40,7 +40,8 @@ def plan(m, n, k, capability=90, build="9.0", dtype=torch.bfloat16, transposed=(
     return _C._explain_for(x, w, device=DEVICES[capability], build=compiled, **request)
 
 
-# For each build, the capabilities that get wgmma, and those that get mma.sync. ATen serves the others.
+# For each build, the capabilities that get wgmma, and those that get Sm80's mma.sync. The others run Sm75's code if the
+# build has any for them, and else ATen.
 BUILDS = {
     EVERYTHING: ({90}, {80, 86, 87, 89, 120, 121, 130}),
     "8.0+PTX": (set(), {80, 86, 87, 89, 90, 120, 121, 130}),
@@ -51,6 +52,7 @@ BUILDS = {
     "7.5+PTX": (set(), set()),
     "12.0": (set(), {120, 121}),
 }
+TURING = {(75, EVERYTHING)} | {(capability, "7.5+PTX") for capability in set(DEVICES) - {100, 103, 110}}
 
 
 @pytest.mark.parametrize("build", BUILDS)
@@ -62,17 +64,19 @@ def test_picks_only_what_the_device_and_the_build_have(build, capability):
     layouts = itertools.product([False, True], repeat=2)
     for size, transposed, dtype in itertools.product(sizes, layouts, [torch.float16, torch.bfloat16]):
         chosen = plan(*size, capability, build, dtype, transposed)
-        assert chosen.instruction == expected, chosen
+        if expected == "ATen" and (capability, build) in TURING:
+            assert (chosen.instruction, chosen.arch) == (("mma.sync", 75) if dtype == torch.float16 else ("fma", 50))
+        else:
+            assert (chosen.instruction, chosen.arch) == (expected, {"wgmma": 90, "mma.sync": 80}.get(expected)), chosen
         if chosen.kernel:
             kernel = KERNELS[chosen.kernel]
             assert kernel.shared_bytes <= DEVICES[capability][2]
             assert kernel.dtype == ("fp16" if dtype == torch.float16 else "bf16")
-            assert kernel.gathers or (kernel.a_is_k_major, kernel.b_is_k_major) == tuple(not t for t in transposed)
+            majors = (kernel.a_is_k_major, kernel.b_is_k_major)
+            assert kernel.gathers or majors == tuple(not t for t in transposed) or "copied first" in chosen.reason
 
 
 def test_says_why_aten_runs():
-    assert "no fp32 kernel" in plan(64, 64, 64, dtype=torch.float32).reason
-    assert "no bf16 kernel for compute capability 7.5" in plan(64, 64, 64, 75, EVERYTHING).reason
     assert "Rebuild warpgemm with TORCH_CUDA_ARCH_LIST=8.6" in plan(64, 64, 64, 86).reason
     assert "far below" in plan(64, 64, 64, 100, EVERYTHING).reason
 
@@ -83,7 +87,7 @@ def test_a_forced_class_runs_even_where_aten_is_faster():
 
 def test_an_older_architecture_can_be_asked_for_but_not_a_newer_one():
     assert plan(4096, 4096, 4096, arch=wg.Arch.Sm80).arch == wg.Arch.Sm80
-    with pytest.raises(ValueError, match=r"for arch Sm90 .* These can: TensorOp \(Sm80\)"):
+    with pytest.raises(ValueError, match=r"for arch Sm90 .* These can: Simt \(Sm50\), TensorOp \(Sm80\), WmmaTensorOp"):
         plan(64, 64, 64, 80, "8.0", arch=wg.Arch.Sm90)
 
 
@@ -101,6 +105,16 @@ def test_an_unaligned_operand_is_copied_only_where_that_pays():
     assert "copied first" in large.reason
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int8])
+@pytest.mark.parametrize("arch", [arch for arch in wg.Arch if arch <= wg.Arch.Sm90])
+def test_every_architecture_has_a_kernel_for_every_dtype_within_its_shared_memory(arch, dtype):
+    kib = {50: 48, 60: 48, 61: 48, 70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227}[arch]
+    kernel = KERNELS[plan(4096, 4096, 4096, dtype=dtype, arch=arch).kernel]
+    assert kernel.arch <= arch
+    assert kernel.shared_bytes <= kib * KIB
+    assert kernel.dtype != "tf32"
+
+
 def test_kernel_names_are_unique():
     assert len(KERNELS) == len(_C._kernels())
 
@@ -116,7 +130,7 @@ def test_explain_on_the_cpu_says_that_aten_runs():
 @pytest.mark.parametrize("size", [(16, 768, 768), (4096, 4096, 4096), (4096, 3072, 768)])
 def test_explain_names_the_kernel_that_runs(size):
     x, w, b, _ = layer(*size, "cuda", torch.float32)
-    assert wg.explain(x, w).instruction == "ATen"
+    assert wg.explain(x, w).instruction == "fma"
     with torch.autocast("cuda", torch.bfloat16), profiled() as events:
         chosen = wg.explain(x, w, b, activation="gelu")
         wg.linear(x, w, b, activation="gelu")

@@ -17,6 +17,10 @@ struct Multistage {
 template <int Stages>
 struct Large : Multistage<Shape<128, 128>, Shape<64, 64>, Stages, 2> {};
 
+// For the 163 KiB of Sm80, and more.
+template <int Stages>
+struct Huge : Multistage<Shape<256, 128>, Shape<64, 64>, Stages, 1> {};
+
 // Two stages of this fit every architecture.
 template <int Stages>
 struct Small : Multistage<Shape<64, 64>, Shape<32, 32>, Stages, 2> {};

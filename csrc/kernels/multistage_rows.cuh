@@ -67,10 +67,11 @@ void add_mma_sync_others(Table& table) {
 template <class Table>
 void add_wmma(Table& table) {
   using Cube = Shape<16, 16, 16>;
-  add_row<warp::WmmaPolicy<Cube, Float16>, Large<2>>(table, 800);
-  add_row<warp::WmmaPolicy<Cube, Float16>, Small<2>>(table, 800);
-  add_row<warp::WmmaPolicy<Cube, BFloat16>, Large<2>>(table, 800);
-  add_row<warp::WmmaPolicy<Cube, BFloat16>, Small<2>>(table, 800);
+  add_row<warp::WmmaPolicy<Cube, Float16>, Huge<3>>(table, 950);
+  add_row<warp::WmmaPolicy<Cube, Float16>, Large<2>>(table, 700);
+  add_row<warp::WmmaPolicy<Cube, Float16>, Small<2>>(table, 600);
+  add_row<warp::WmmaPolicy<Cube, BFloat16>, Huge<3>>(table, 950);
+  add_row<warp::WmmaPolicy<Cube, BFloat16>, Small<2>>(table, 600);
   add_row<warp::WmmaPolicy<Cube, std::int8_t>, Small<2>>(table, 800);
   add_row<warp::WmmaPolicy<Shape<16, 16, 8>, TFloat32>, Small<3>>(table, 200);
   add_row<warp::WmmaPolicy<Shape<8, 8, 4>, double>, Small<3>>(table, 60);
@@ -78,12 +79,12 @@ void add_wmma(Table& table) {
 
 template <class Table>
 void add_simt(Table& table) {
-  add_row<warp::SimtPolicy<float, 8>, LargeSimt>(table, 90);
+  add_row<warp::SimtPolicy<float>, LargeSimt>(table, 90);
   add_row<warp::SimtPolicy<float>, Small<2>>(table, 70);
   add_row<warp::SimtPolicy<double>, SmallSimtDouble>(table, 40);
-  add_row<warp::SimtPolicy<Float16, 8>, Small<2>>(table, 60);
-  add_row<warp::SimtPolicy<BFloat16, 8>, Small<2>>(table, 60);
-  add_row<warp::SimtPolicy<std::int8_t, 8>, Small<2>>(table, 200);
+  add_row<warp::SimtPolicy<Float16>, Small<2>>(table, 60);
+  add_row<warp::SimtPolicy<BFloat16>, Small<2>>(table, 60);
+  add_row<warp::SimtPolicy<std::int8_t>, Small<2>>(table, 200);
 }
 
 }  // namespace warpgemm::kernels

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "kernels/hopper_configs.h"
+#include "require.h"
 #include "warpgemm/kernel/hopper.cuh"
 
 using namespace warpgemm;
@@ -35,12 +36,6 @@ struct Dawdling {
     pause();
   }
 };
-
-void require(cudaError_t error) {
-  if (error == cudaSuccess) return;
-  std::printf("CUDA error: %s\n", cudaGetErrorString(error));
-  std::exit(1);
-}
 
 __global__ void wait_for_ever() {
   __shared__ std::uint64_t word;

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <set>
 
+#include "require.h"
 #include "warpgemm/arch/control.cuh"
 #include "warpgemm/arch/wmma.cuh"
 
@@ -27,12 +28,6 @@ struct alignas(32) Matrices {
 
 Matrices* on_device;
 int runs = 0, failures = 0;
-
-void require(cudaError_t error) {
-  if (error == cudaSuccess) return;
-  std::printf("CUDA error: %s\n", cudaGetErrorString(error));
-  std::exit(1);
-}
 
 template <class S, class Element, MatrixLayout A, MatrixLayout B, WmmaOperator Operator, MatrixLayout C, Space Where>
 __global__ void multiply(Matrices* global) {

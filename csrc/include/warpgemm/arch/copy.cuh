@@ -20,6 +20,15 @@ WARPGEMM_DEVICE void copy_async(char* to, const char* from, int valid_bytes) {
 #endif
 }
 
+// All 16 bytes, which also asks L2 for the rest of their 128-byte line.
+WARPGEMM_DEVICE void copy_async(char* to, const char* from) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+#else
+  copy_async(to, from, 16);
+#endif
+}
+
 WARPGEMM_DEVICE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -52,8 +52,8 @@ struct OperandLayout {
   }
 };
 
-// The same step for WMMA, which computes its own addresses and cannot follow a swizzle: 16 bytes of padding after each
-// line spread a column over the banks instead.
+// The same step for SIMT, and for WMMA, which computes its own addresses and cannot follow a swizzle: 16 bytes of
+// padding after each line spread a column over the banks instead.
 template <int Rows, Major MajorDimension, int ElementBytes>
 struct PaddedLayout {
   static_assert(MajorDimension == Major::K, "a padded tile is K-major");

@@ -96,7 +96,7 @@ class MultistageGemm {
   using Loader = std::conditional_t<Config::kGathers, GatherLoader<Layout, kThreads>, VectorLoader<Layout, kThreads>>;
 
   // Loads run kStages - 1 steps ahead, also past the end of K, where they read nothing and write zeros. That keeps the
-  // loop free of branches, and the count of copies in flight constant.
+  // count of copies in flight constant.
   static WARPGEMM_DEVICE void multiply(typename WarpTile::Accumulator& sum, const Gemm& gemm, Position tile,
                                        const WarpTile& products, char* shared) {
     Loader<LayoutA> loader_a(gemm.a, {tile.batch, tile.row, 0}, gemm.m, gemm.k);
@@ -113,16 +113,18 @@ class MultistageGemm {
 
 #pragma unroll 1
     for (int stage = 0; stage < kStages - 1; ++stage) {
-      loader_a.load_next(shared + stage * kStageBytes);
-      loader_b.load_next(shared + stage * kStageBytes + LayoutA::kBytes);
+      loader_a.load_next(shared + stage * kStageBytes, false);
+      loader_b.load_next(shared + stage * kStageBytes + LayoutA::kBytes, false);
       arch::commit_copies();
     }
     wait_for_stage();
     load_fragments(0, 0);
 
+    const bool is_interior = tile.row + Tile::kM <= gemm.m && tile.column + Tile::kN <= gemm.n;
+    int whole_loads = is_interior ? gemm.k / kDepth - (kStages - 1) : 0;
     int reading = 0, filling = kStages - 1;
 #pragma unroll 1
-    for (int steps = ceil_div(gemm.k, kDepth); steps > 0; --steps) {
+    for (int steps = ceil_div(gemm.k, kDepth); steps > 0; --steps, --whole_loads) {
 #pragma unroll
       for (int slice = 0; slice < WarpTile::kSlices; ++slice) {
         if (slice == WarpTile::kSlices - 1) {
@@ -133,8 +135,9 @@ class MultistageGemm {
           reading = reading + 1 == kStages ? 0 : reading + 1;
         }
         load_fragments(reading, (slice + 1) % WarpTile::kSlices);
-        if (slice == 0) loader_a.load_next(shared + filling * kStageBytes);
-        if (slice == WarpTile::kSlices / 2 - 1) loader_b.load_next(shared + filling * kStageBytes + LayoutA::kBytes);
+        if (slice == 0) loader_a.load_next(shared + filling * kStageBytes, whole_loads > 0);
+        if (slice == (WarpTile::kSlices > 2 ? 1 : 0))
+          loader_b.load_next(shared + filling * kStageBytes + LayoutA::kBytes, whole_loads > 0);
         WarpTile::multiply(sum, fragments[slice % 2]);
       }
     }

@@ -11,7 +11,7 @@ template <class WarpShape, class Policy, class LayoutA, class LayoutB>
 class SimtTile;
 
 // A lane reads `VectorBytes` along K at a time. Wider reads are fewer, but hold more registers.
-template <class ElementType, int VectorBytes = 16>
+template <class ElementType, int VectorBytes = 8>
 struct SimtPolicy {
   using Instruction = arch::Fma<ElementType>;
   using Distance = Shape<1, 1>;
@@ -19,13 +19,14 @@ struct SimtPolicy {
   static constexpr int kVectorBytes = VectorBytes;
 
   template <int Rows, Major MajorDimension>
-  using Layout = OperandLayout<Rows, MajorDimension, kBytesOf<ElementType>>;
+  using Layout = PaddedLayout<Rows, MajorDimension, kBytesOf<ElementType>>;
   template <class WarpShape, class LayoutA, class LayoutB>
   using Tile = SimtTile<WarpShape, SimtPolicy, LayoutA, LayoutB>;
 };
 
 // Lanes hold the sums that they would after mma.sync. So a read of A touches eight consecutive rows and one of B four
-// alternate ones, and the swizzle puts each on its own banks.
+// alternate ones, and the padding puts each on its own banks. A swizzle would too, but its XORs take issue slots from
+// the products.
 template <class WarpShape, class Policy, class LayoutA, class LayoutB>
 class SimtTile {
   using Instruction = typename Policy::Instruction;
@@ -33,7 +34,6 @@ class SimtTile {
   static constexpr int kWords = Policy::kVectorBytes / sizeof(Word);
   static constexpr int kSliceDepth = kWords * Instruction::Shape::kK;
   static constexpr int kLaneRows = WarpShape::kM / 8, kLaneColumns = WarpShape::kN / 4;
-  static_assert(LayoutA::kMajor == Major::K && LayoutB::kMajor == Major::K, "the SIMT tile reads vectors along K");
 
   struct alignas(Policy::kVectorBytes) Vector {
     Word words[kWords];
@@ -52,17 +52,16 @@ class SimtTile {
   }
 
   WARPGEMM_DEVICE SimtTile(int row, int column, int lane)
-      : offset_a_(LayoutA::offset(row + lane / 4, 0)),
-        offsets_b_{LayoutB::offset(column + lane % 4 * 2, 0), LayoutB::offset(column + lane % 4 * 2 + 1, 0)} {}
+      : offset_a_(LayoutA::offset(row + lane / 4, 0)), offset_b_(LayoutB::offset(column + lane % 4 * 2, 0)) {}
 
   WARPGEMM_DEVICE void load(Fragments& to, const char* a, const char* b, int slice) const {
     const int k = slice * kSliceDepth;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i)
-      to.a[i] = *reinterpret_cast<const Vector*>(a + LayoutA::advance(offset_a_, i * 8, k));
+      to.a[i] = *reinterpret_cast<const Vector*>(a + offset_a_ + LayoutA::offset(i * 8, k));
 #pragma unroll
     for (int j = 0; j < kLaneColumns; ++j) {
-      to.b[j] = *reinterpret_cast<const Vector*>(b + LayoutB::advance(offsets_b_[j % 2], j / 2 * 8, k));
+      to.b[j] = *reinterpret_cast<const Vector*>(b + offset_b_ + LayoutB::offset(j / 2 * 8 + j % 2, k));
     }
   }
 
@@ -82,7 +81,7 @@ class SimtTile {
   }
 
  private:
-  int offset_a_, offsets_b_[2];  // of the lane's first row, and of its first two columns
+  int offset_a_, offset_b_;  // of the lane's first row and column
 };
 
 }  // namespace warpgemm::warp

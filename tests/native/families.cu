@@ -1,0 +1,113 @@
+// Runs the multistage kernels that the compiled architecture has against a reference on the host. Built as PTX for an
+// old architecture, it runs that architecture's own code on a new GPU. With -DONE_OF_EACH it holds one kernel a family.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+#include "kernels/multistage_rows.cuh"
+#include "require.h"
+
+using namespace warpgemm;
+
+namespace {
+
+constexpr int kCapability = std::min({__CUDA_ARCH_LIST__}) / 10;
+constexpr int kM = 300, kN = 203, kK = 405, kPitch = 416;  // ragged, with whole tiles and steps too
+
+template <class Use>
+void with_type(DataType type, Use use) {
+  switch (type) {
+    case DataType::Float16: return use(Float16{});
+    case DataType::BFloat16: return use(BFloat16{});
+    case DataType::Float32: return use(float{});
+    case DataType::Float64: return use(double{});
+    case DataType::Int8: return use(std::int8_t{});
+    case DataType::Int32: return use(int{});
+  }
+}
+
+// Small integers, which every type holds exactly, on the host and on the device.
+struct Values {
+  std::vector<int> host;
+  Matrix device;
+
+  Values(int rows, DataType type)
+      : host(rows * kPitch), device{.type = type, .row_stride = kPitch, .column_stride = 1} {
+    std::ranges::generate(host, [] { return std::rand() % 3 - 1; });
+    with_type(type, [&]<class Stored>(Stored) {
+      const std::vector<Stored> stored(host.begin(), host.end());
+      require(cudaMalloc(&device.data, stored.size() * sizeof(Stored)));
+      require(cudaMemcpy(device.data, stored.data(), stored.size() * sizeof(Stored), cudaMemcpyHostToDevice));
+    });
+  }
+
+  ~Values() { cudaFree(device.data); }
+
+  void download() {
+    with_type(device.type, [&]<class Stored>(Stored) {
+      std::vector<Stored> stored(host.size());
+      require(cudaMemcpy(stored.data(), device.data, stored.size() * sizeof(Stored), cudaMemcpyDeviceToHost));
+      std::ranges::transform(stored, host.begin(), [](Stored value) { return static_cast<int>(value); });
+    });
+  }
+};
+
+struct Checker {
+  int runs = 0, failures = 0;
+
+  template <class Kernel>
+  void add(const plan::Kernel& kernel) {
+    if (static_cast<int>(kernel.arch) > kCapability ||
+        Kernel::kSharedBytes > arch::features_of(kCapability).shared_bytes())
+      return;
+    const bool is_integer = kernel.type == DataType::Int8;
+    const DataType result = is_integer ? DataType::Int32 : kernel.type;
+    Values a(kM, kernel.type), b(kN, kernel.type), c(kM, result), bias(1, result), output(kM, result);
+    bias.device.row_stride = 0;
+    std::vector<int> expected = output.host;  // what lies past the last column must stay
+    for (int i = 0; i < kM * kN; ++i) {
+      const int row = i / kN, column = i % kN;
+      int sum = bias.host[column] + 2 * c.host[row * kPitch + column];
+      for (int k = 0; k < kK; ++k) sum -= a.host[row * kPitch + k] * b.host[column * kPitch + k];
+      expected[row * kPitch + column] = is_integer ? sum : std::max(sum, 0);
+    }
+    require(Kernel::launch({.m = kM,
+                            .n = kN,
+                            .k = kK,
+                            .a = a.device,
+                            .b = b.device,
+                            .c = c.device,
+                            .bias = bias.device,
+                            .output = output.device,
+                            .alpha = -1,
+                            .beta = 2,
+                            .activation = is_integer ? Activation::None : Activation::Relu},
+                           kernel::Queue{}));
+    output.download();
+    ++runs;
+    if (output.host == expected) return;
+    ++failures;
+    std::printf("wrong: %s\n", kernel.name().c_str());
+  }
+};
+
+}  // namespace
+
+int main() {
+  using namespace kernels;
+  Checker checker;
+#ifdef ONE_OF_EACH
+  add_row<warp::SimtPolicy<float>, Small<2>>(checker, 1);
+  add_row<warp::WmmaPolicy<Shape<16, 16, 16>, Float16>, Small<2>>(checker, 1);
+  add_row<MmaSync<Float16, 16, kCapability >= 80 ? 16 : 8>, Small<2>>(checker, 1);
+#else
+  add_simt(checker);
+  add_wmma(checker);
+  add_mma_sync_others(checker);
+  add_row<MmaSync<Float16, 16, 16>, Large<3>>(checker, 1);
+  add_row<MmaSync<BFloat16, 16, 16>, Small<4>>(checker, 1);
+#endif
+  std::printf("compute_%d: %d runs, %d wrong\n", kCapability, checker.runs, checker.failures);
+  return checker.failures == 0 ? 0 : 1;
+}
