@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 import transformers
-from oracle import profiled, relative_error
+from oracle import gpu_kernels, profiled, relative_error
 from torch import nn
 
 import warpgemm as wg
@@ -69,7 +69,8 @@ def test_linear_layers_run_only_our_kernels(family):
     on_host = [event for event in events if event.device_type == torch.autograd.DeviceType.CPU]
     ours = [e for e in on_host if e.name == "a linear layer" or ("GemmFunction" in e.name and "evaluate" not in e.name)]
     kernels = [name for event in ours for name in kernels_under(event) if name != "a linear layer"]
-    assert sum("Gemm" in name for name in kernels) == 3 * len(layers)
+    assert sum("Gemm" in name for name in gpu_kernels(events)) == 3 * len(layers)
+    assert len(kernels) >= 3 * len(layers)  # the profiler lists a kernel twice as it loads it
     assert [name for name in kernels if "warpgemm::" not in name] == []
     assert not {"aten::linear", "aten::addmm", "aten::mm"} & {event.name for event in on_host}
 

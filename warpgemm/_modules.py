@@ -18,7 +18,8 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         """Computes `input @ weight.T + bias`."""
         weight = self.weight
-        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips a block only under this very test
+        # TorchScript skips a block only under this very test.
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
             if not (self._only_where_level and costs_speed(weight)):
                 return linear(input, weight, self.bias)
         return F.linear(input, weight, self.bias)

@@ -46,6 +46,7 @@ void add_every_layout(Table& table, int rate) {
 // From Sm80.
 template <class Element, class Table>
 void add_mma_sync_16_bit(Table& table) {
+  add_row<MmaSync<Element, 16, 16>, Huge<3>>(table, 1100, true);
   add_every_layout<MmaSync<Element, 16, 16>, Large<3>>(table, 1024);
   add_every_layout<MmaSync<Element, 16, 16, Shape<2, 1>>, Small<4>>(table, 1024);
   add_row<MmaSync<Element, 16, 16, Shape<1, 2>>, Gather>(table, 1024, true);

@@ -97,6 +97,7 @@ class DirectIo {
     __syncwarp();
   }
 
+ protected:
   const Gemm& gemm_;
   Position origin_;
 };

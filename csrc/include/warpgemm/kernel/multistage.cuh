@@ -4,8 +4,8 @@
 
 #include <type_traits>
 
-#include "warpgemm/epilogue/direct_io.cuh"
 #include "warpgemm/epilogue/epilogue.cuh"
+#include "warpgemm/epilogue/shuffled_io.cuh"
 #include "warpgemm/epilogue/wmma_walk.cuh"
 #include "warpgemm/kernel/launch.cuh"
 #include "warpgemm/kernel/scheduler.h"
@@ -42,7 +42,7 @@ class MultistageGemm {
   using Walk = std::conditional_t<Policy::kOpClass == OpClass::WmmaTensorOp,
                                   epilogue::WmmaWalk<WarpShape, typename Instruction::Shape, Element>,
                                   epilogue::StripWalk<typename WarpTile::Accumulator, kPieceColumns>>;
-  using Io = epilogue::DirectIo<Element, Walk>;
+  using Io = epilogue::ShuffledIo<Element, Walk>;
   using Order = TileOrder<Tile>;
   static constexpr int kStageBytes = LayoutA::kBytes + LayoutB::kBytes;
   static_assert(kWarpRows % Policy::Distance::kM == 0 && kWarpColumns % Policy::Distance::kN == 0,
@@ -113,18 +113,15 @@ class MultistageGemm {
 
 #pragma unroll 1
     for (int stage = 0; stage < kStages - 1; ++stage) {
-      loader_a.load_next(shared + stage * kStageBytes, false);
-      loader_b.load_next(shared + stage * kStageBytes + LayoutA::kBytes, false);
+      loader_a.template load_next<false>(shared + stage * kStageBytes);
+      loader_b.template load_next<false>(shared + stage * kStageBytes + LayoutA::kBytes);
       arch::commit_copies();
     }
     wait_for_stage();
     load_fragments(0, 0);
 
-    const bool is_interior = tile.row + Tile::kM <= gemm.m && tile.column + Tile::kN <= gemm.n;
-    int whole_loads = is_interior ? gemm.k / kDepth - (kStages - 1) : 0;
     int reading = 0, filling = kStages - 1;
-#pragma unroll 1
-    for (int steps = ceil_div(gemm.k, kDepth); steps > 0; --steps, --whole_loads) {
+    const auto step = [&](auto is_whole) {
 #pragma unroll
       for (int slice = 0; slice < WarpTile::kSlices; ++slice) {
         if (slice == WarpTile::kSlices - 1) {
@@ -135,12 +132,21 @@ class MultistageGemm {
           reading = reading + 1 == kStages ? 0 : reading + 1;
         }
         load_fragments(reading, (slice + 1) % WarpTile::kSlices);
-        if (slice == 0) loader_a.load_next(shared + filling * kStageBytes, whole_loads > 0);
+        char* const stage = shared + filling * kStageBytes;
+        if (slice == 0) loader_a.template load_next<is_whole.value>(stage);
         if (slice == (WarpTile::kSlices > 2 ? 1 : 0))
-          loader_b.load_next(shared + filling * kStageBytes + LayoutA::kBytes, whole_loads > 0);
+          loader_b.template load_next<is_whole.value>(stage + LayoutA::kBytes);
         WarpTile::multiply(sum, fragments[slice % 2]);
       }
-    }
+    };
+
+    // A tile away from the edges needs no bounds checks, until its loads near the end of K.
+    const bool is_interior = !Config::kGathers && tile.row + Tile::kM <= gemm.m && tile.column + Tile::kN <= gemm.n;
+    const int whole_steps = is_interior ? max(gemm.k / kDepth - (kStages - 1), 0) : 0;
+#pragma unroll 1
+    for (int left = whole_steps; left > 0; --left) step(std::true_type{});
+#pragma unroll 1
+    for (int left = ceil_div(gemm.k, kDepth) - whole_steps; left > 0; --left) step(std::false_type{});
     arch::wait_copies<0>();  // nothing may still be writing the block's shared memory when it exits
   }
 };

@@ -36,21 +36,23 @@ class VectorLoader {
     depth_left_ = depth - k;
   }
 
-  // `is_whole`, the same in every thread, promises that the step lies inside the operand, and spares the checks.
-  WARPGEMM_DEVICE void load_next(char* tile, bool is_whole) {
+  // `IsWhole` promises that the step lies inside the operand, and spares the checks.
+  template <bool IsWhole>
+  WARPGEMM_DEVICE void load_next(char* tile) {
+    char* const to = tile + offset_;
     const char* from = from_;
-    const auto each_line = [&](auto copy) {
+    if constexpr (IsWhole) {
 #pragma unroll
       for (int line = 0; line < kLines; line += kLinesPerPass, from += pass_bytes_) {
-        copy(tile + offset_ + line * Layout::kPitchBytes, line);
+        arch::copy_async(to + line * Layout::kPitchBytes, from);
       }
-    };
-    if (is_whole) {
-      each_line([&](char* to, int /*line*/) { arch::copy_async(to, from); });
     } else {
       const int lines_left = kAlongK ? rows_left_ : depth_left_;
       const int valid_bytes = min(max(kAlongK ? depth_left_ : rows_left_, 0), kElements) * Layout::kElementBytes;
-      each_line([&](char* to, int line) { arch::copy_async(to, from, line < lines_left ? valid_bytes : 0); });
+#pragma unroll 1  // unrolled, its addresses and conditions would not fit beside the largest accumulators
+      for (int line = 0; line < kLines; line += kLinesPerPass, from += pass_bytes_) {
+        arch::copy_async(to + line * Layout::kPitchBytes, from, line < lines_left ? valid_bytes : 0);
+      }
     }
     from_ = kAlongK ? from_ + Layout::kLineBytes : from;
     depth_left_ -= Layout::kDepth;
@@ -75,7 +77,8 @@ class GatherLoader {
         rows_left_(rows - tile.row - row()),
         depth_left_(depth - k()) {}
 
-  WARPGEMM_DEVICE void load_next(char* tile, bool /*is_whole*/) {
+  template <bool IsWhole>
+  WARPGEMM_DEVICE void load_next(char* tile) {
     std::uint16_t elements[kPasses];  // all the loads are in flight before the first store waits for one
     const std::uint16_t* from = from_;
 #pragma unroll

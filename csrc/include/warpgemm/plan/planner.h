@@ -49,7 +49,7 @@ inline bool has_instructions(const arch::Features& features, const Kernel& kerne
 inline bool can_run(const Kernel& kernel, const Device& device, std::optional<Target> loaded) {
   if (!loaded || kernel.shared_bytes > device.shared_bytes) return false;
   return has_instructions(arch::features_of(loaded->capability), kernel) &&
-         !(kernel.loop == MainLoop::Hopper && loaded->is_ptx);
+         (kernel.loop != MainLoop::Hopper || !loaded->is_ptx);
 }
 
 inline bool satisfies(const Kernel& kernel, const Request& request, const Device& device) {
@@ -76,7 +76,7 @@ struct Access {
     return kernel.gathers || kernel.takes_transposed_copies || major == wanted;
   }
   [[nodiscard]] bool needs_copy(const Kernel& kernel, Major wanted) const {
-    return !kernel.gathers && !(is_vector && major == wanted);
+    return !kernel.gathers && (!is_vector || major != wanted);
   }
 };
 

@@ -36,7 +36,7 @@ class MmaSyncTile {
   using Instruction = typename Policy::Instruction;
   using InstructionShape = typename Policy::InstructionShape;
   using Distance = typename Policy::Distance;
-  static constexpr int kRowStride = InstructionShape::kM * Distance::kM;
+  static constexpr int kRowStride = 16 * Distance::kM;
   static constexpr int kColumnStride = InstructionShape::kN * Distance::kN;
 
   using Element = typename Instruction::Element;
