@@ -13,7 +13,7 @@ inline constexpr int kVectorElements = 8;
 
 // Moved in wide accesses where the row allows, else one by one.
 template <class Element>
-struct alignas(kVectorBytes) Vector {
+struct alignas(sizeof(Element) == 1 ? kVectorElements : kVectorBytes) Vector {
   Element elements[kVectorElements];
 
   // Elements from `columns` on are zero.
