@@ -69,10 +69,9 @@ class SimtTile {
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
 #pragma unroll
-      for (int i = 0; i < kLaneRows; ++i) {
+      for (int j = 0; j < kLaneColumns; ++j) {
 #pragma unroll
-        for (int step = 0; step < kLaneColumns; ++step) {
-          const int j = i % 2 == 0 ? step : kLaneColumns - 1 - step;  // to and fro, so that an operand is always reused
+        for (int i = 0; i < kLaneRows; ++i) {
           Instruction::issue(sum.strips[i / 2].values[j / 2 * 4 + i % 2 * 2 + j % 2], from.a[i].words[word],
                              from.b[j].words[word]);
         }
