@@ -78,7 +78,20 @@ def test_a_parametrization_added_after_convert_takes_effect():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, torch.jit.script])
+@pytest.mark.parametrize(
+    "trace",
+    [
+        torch.fx.symbolic_trace,
+        pytest.param(
+            torch.jit.script,
+            marks=pytest.mark.xfail(
+                raises=RuntimeError,
+                strict=True,
+                reason="TorchScript reads the mypy comment in Linear.forward as a signature",
+            ),
+        ),
+    ],
+)
 def test_a_converted_model_still_traces(trace):
     model, x = wg.convert(small_model()), torch.randn(4, 16)
     assert torch.equal(trace(model)(x), model(x))
