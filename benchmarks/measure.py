@@ -1,7 +1,7 @@
 """Checks and times one case."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -22,6 +22,7 @@ class Result:
     size: Size
     microseconds: dict[str, float]
     ratio: float
+    peak_mib: dict[str, float] = field(default_factory=dict)  # beyond the operands
 
 
 def _operands(case: Case) -> list[Tensor]:
@@ -31,18 +32,38 @@ def _operands(case: Case) -> list[Tensor]:
     ]
 
 
+def _results(function: Function, operands: Sequence[Tensor]) -> list[Tensor]:
+    results = function(*operands)
+    return [result.detach() for result in (results if isinstance(results, tuple) else [results])]
+
+
 def check(case: Case, contenders: dict[str, Function], operands: Sequence[Tensor]) -> None:
     """Compares each contender with the first peer on the same operands in fp64."""
     tolerance = 1e-3 if case.allows_tf32 else torch.finfo(case.dtype).eps * (2 if case.dtype.itemsize == 2 else 64)
-    exact = next(iter(case.peers.values()))(*(operand.double() for operand in operands))
+    exact = _results(next(iter(case.peers.values())), [operand.double() for operand in operands])
     for name, function in contenders.items():
         if name not in case.inexact:
-            error = float(((function(*operands).double() - exact).norm() / exact.norm()).detach())
-            if not error < tolerance:
-                raise RuntimeError(f"{name} is wrong at {case.size}, {case.work}: relative error {error:.1e}")
+            for result, want in zip(_results(function, operands), exact, strict=True):
+                error = float((result.double() - want).norm() / want.norm())
+                if not error < tolerance:
+                    raise RuntimeError(f"{name} is wrong at {case.size}, {case.work}: relative error {error:.1e}")
 
 
-def _call_on_each(function: Function, sets: Sequence[Sequence[Tensor]]) -> None:
+def _peak_mib(function: Function, operands: Sequence[Tensor]) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function(*operands)
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def sets_to_exceed_l2(operand_bytes: int) -> int:
+    """How many sets of operands are together four times L2."""
+    l2_bytes: int = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    return 1 + max(1, 4 * l2_bytes // operand_bytes)
+
+
+def call_on_each(function: Function, sets: Sequence[Sequence[Tensor]]) -> None:
+    """One round of a contender's work."""
     for operands in sets:
         function(*operands)
 
@@ -57,11 +78,11 @@ def measure(case: Case) -> Result:
     check(case, contenders, first)
     if case.times_host:
         sets = [first] * HOST_CALLS
-        seconds = race({name: partial(_call_on_each, f, sets) for name, f in contenders.items()}, on_gpu=False)
+        seconds = race({name: partial(call_on_each, f, sets) for name, f in contenders.items()}, on_gpu=False)
     else:
-        l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-        sets = [first] + [_operands(case) for _ in range(max(1, 4 * l2_bytes // sum(t.nbytes for t in first)))]
-        seconds = race({name: captured(partial(_call_on_each, f, sets)) for name, f in contenders.items()})
+        sets = [first] + [_operands(case) for _ in range(1, sets_to_exceed_l2(sum(t.nbytes for t in first)))]
+        seconds = race({name: captured(partial(call_on_each, f, sets)) for name, f in contenders.items()})
     microseconds = {name: total * 1e6 / len(sets) for name, total in seconds.items()}
     ratio = min(microseconds[name] for name in case.peers) / microseconds["warpgemm"]
-    return Result(case.suite, case.work, case.size, microseconds, ratio)
+    peaks = {name: _peak_mib(function, first) for name, function in contenders.items() if case.shows_memory}
+    return Result(case.suite, case.work, case.size, microseconds, ratio, peaks)

@@ -9,6 +9,7 @@ from statistics import geometric_mean
 from matplotlib.figure import Figure
 
 from benchmarks.measure import Result
+from benchmarks.suites import LAYERS, ROWS
 
 
 def _groups(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
@@ -30,30 +31,31 @@ def summary(results: Sequence[Result]) -> str:
 def _details(results: Sequence[Result]) -> str:
     lines = []
     for (suite, work), group in _groups(results).items():
-        names = list(group[0].microseconds)
-        lines += [f"\n## {suite}: {work}\n", "| (M, N, K) | " + "".join(f"{name}, µs | " for name in names) + "Ratio |"]
-        lines.append("|---" * (len(names) + 2) + "|")
+        columns = [f"{name}, µs" for name in group[0].microseconds] + [f"{name}, MiB" for name in group[0].peak_mib]
+        lines += [f"\n## {suite}: {work}\n", "| (M, N, K) | " + "".join(f"{name} | " for name in columns) + "Ratio |"]
+        lines.append("|---" * (len(columns) + 2) + "|")
         for result in group:
-            times = "".join(f"{result.microseconds[name]:.1f} | " for name in names)
-            lines.append(f"| {result.size} | {times}{result.ratio:.2f} |")
+            cells = [f"{time:.1f}" for time in result.microseconds.values()] + [f"{mib:.0f}" for mib in result.peak_mib.values()]
+            lines.append(f"| {result.size} | {' | '.join(cells)} | {result.ratio:.2f} |")
     return "\n".join(lines)
 
 
 def _plot(results: Sequence[Result], title: str, path: Path) -> None:
-    groups = _groups(results)
-    figure = Figure(figsize=(8, 1.5 + 0.3 * len(groups)), layout="constrained")
-    axes = figure.subplots()
-    for row, group in enumerate(groups.values()):
-        ratios = [result.ratio for result in group]
-        axes.plot(ratios, [row] * len(ratios), "o", color="tab:blue", alpha=0.35)
-        axes.plot(geometric_mean(ratios), row, "|", color="black", markersize=14, markeredgewidth=2)
-    axes.axvline(1, color="tab:red", linewidth=1)
-    axes.set_yticks(range(len(groups)), [f"{suite}: {work}" for suite, work in groups])
-    axes.invert_yaxis()
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.set_xlabel("peer's time over ours: a dot a shape, a bar at the geometric mean")
-    axes.set_title(title, fontsize=10)
+    """The forward pass of each layer against its rows."""
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    panels = {"forward": tuple(ROWS), "forward, under batch_invariant()": ("invariant",)}
+    for axes, (name, suites) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
+        for n, k in LAYERS:
+            points = sorted((r.size[0], r.ratio) for r in results if r.suite in suites and r.work == "forward" and r.size[1:] == (n, k))
+            axes.plot([rows for rows, _ in points], [ratio for _, ratio in points], "o-", markersize=3, label=f"N={n}, K={k}")
+        axes.axhline(1, color="black", linewidth=1)
+        axes.set_xlim(0.8, 10000)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set(title=name, xlabel="rows")
+    figure.axes[0].set_ylabel("cuBLAS's time over ours")
+    figure.axes[0].legend(fontsize=8)
+    figure.suptitle(title, fontsize=10)
     figure.savefig(path, dpi=110)
 
 

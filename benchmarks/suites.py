@@ -10,7 +10,7 @@ from torch import Tensor
 
 import warpgemm as wg
 
-Function = Callable[..., Tensor]
+Function = Callable[..., Tensor | tuple[Tensor, ...]]
 Size = tuple[int, int, int]  # a layer's (M, N, K)
 
 # (N, K) of Llama-3-8B's layers, and of those that BERT, GPT-2 and ViT base share.
@@ -18,8 +18,10 @@ LAYERS = [(6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336), (2304, 768),
 ROWS = {"decode": (1, 16, 64), "mid": (128, 256, 512, 1024), "large": (2048, 4096, 8192)}
 ODD = [(4096, 50257, 768), (4096, 768, 50257), (4096, 2730, 1024), (4096, 1024, 2730), (4095, 4097, 4099)]
 GELU = [(16384, 3072, 768), (8192, 4096, 1024), (4096, 16384, 4096)]
+SWIGLU = [(4096, 14336, 4096), (8192, 8192, 2048), (16384, 1536, 576)]
+LONG = [(65536, 768, 768), (16384, 1536, 576), (65536, 128, 128)]
 CUBE = (4096, 4096, 4096)
-NAMES = (*ROWS, "odd", "dtypes", "families", "gelu", "host")
+NAMES = (*ROWS, "odd", "dtypes", "families", "long", "invariant", "gelu", "swiglu", "train", "host")
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Case:
     allows_tf32: bool = False
     times_host: bool = False
     with_grad: bool = False
+    shows_memory: bool = False
 
 
 def _autotuned(function: Function, wanted: bool) -> dict[str, Function]:
@@ -61,6 +64,11 @@ def _as_sm80(x: Tensor, weight: Tensor) -> Tensor:
         return wg.linear(x, weight)
 
 
+def _invariant(x: Tensor, weight: Tensor) -> Tensor:
+    with wg.batch_invariant():
+        return wg.linear(x, weight)
+
+
 def _eager_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.gelu(F.linear(x, weight, bias))
 
@@ -73,10 +81,82 @@ def _gelu(suite: str, work: str, size: Size) -> Case:
     )
 
 
+def _gelu_cases(autotune: bool) -> Iterator[Case]:
+    for size in GELU:
+        case = _gelu("gelu", "forward", size)
+        case.peers["torch.compile"] = torch.compile(_eager_gelu, dynamic=False)
+        case.beside = {"bare cuBLAS": lambda x, w, b: F.linear(x, w), "bare warpgemm": lambda x, w, b: wg.linear(x, w)}
+        case.inexact = tuple(case.beside)
+        case.beside |= _autotuned(_eager_gelu, autotune)
+        yield case
+        tanh = _gelu("gelu", "tanh form", size)
+        tanh.ours = lambda x, w, b: wg.linear(x, w, b, activation="gelu_tanh")
+        tanh.peers = {"_addmm_activation": lambda x, w, b: torch._addmm_activation(b, x, w.T, use_gelu=True)}
+        yield tanh
+
+
+def _eager_swiglu(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
+def _swiglu(size: Size, autotune: bool) -> Case:
+    """The weights are the halves of one, so that the bare product can take both."""
+    m, n, k = size
+
+    def eager(x: Tensor, both: Tensor) -> Tensor:
+        return _eager_swiglu(x, *both.chunk(2))
+
+    peers: dict[str, Function] = {"eager": eager, "torch.compile": torch.compile(eager, dynamic=False)}
+    bare: dict[str, Function] = {"bare cuBLAS": F.linear, "bare warpgemm": wg.linear}
+    operands = (((m, k), 1.0), ((2 * n, k), k**-0.5))
+    beside = bare | _autotuned(eager, autotune)
+    return Case("swiglu", "forward", size, operands, lambda x, w: wg.gated_linear(x, *w.chunk(2)), peers, beside, tuple(bare))
+
+
+def _training(block: Callable[..., Tensor]) -> Function:
+    """A forward and a backward pass. The first operand is the output's gradient."""
+
+    def step(gradient: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
+        y = block(*operands)
+        return y, *torch.autograd.grad(y, operands, gradient)
+
+    return step
+
+
+def _eager_mlp(residual: Tensor, x: Tensor, w1: Tensor, w2: Tensor, b1: Tensor, b2: Tensor) -> Tensor:
+    return F.linear(_eager_gelu(x, w1, b1), w2, b2) + residual
+
+
+def _eager_gated_mlp(residual: Tensor, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return F.linear(_eager_swiglu(x, gate, up), down) + residual
+
+
+def _train(size: Size, is_gated: bool) -> Case:
+    m, n, k = size
+    up, down = ((n, k), k**-0.5), ((k, n), n**-0.5)
+    parameters = [up, up, down] if is_gated else [up, down, ((n,), 1.0), ((k,), 1.0)]
+    ours: Callable[..., Tensor] = wg.gated_mlp if is_gated else wg.mlp
+    eager: Callable[..., Tensor] = _eager_gated_mlp if is_gated else _eager_mlp
+    return Case(
+        "train",
+        "forward and backward",
+        size,
+        [((m, k), 1.0)] * 3 + parameters,
+        _training(lambda residual, *rest: ours(*rest, residual=residual)),
+        {"eager": _training(eager), "torch.compile": _training(torch.compile(eager, dynamic=False))},
+        with_grad=True,
+        shows_memory=True,
+    )
+
+
+def _layer_sizes(*suites: str) -> list[Size]:
+    return [(m, n, k) for suite in suites for m in ROWS[suite] for n, k in LAYERS]
+
+
 def cases(suite: str, autotune: bool = False) -> Iterator[Case]:
     """`autotune` adds `torch.compile(mode="max-autotune")` beside each forward pass."""
     if suite in ROWS or suite == "odd":
-        for size in ODD if suite == "odd" else [(m, n, k) for m in ROWS[suite] for n, k in LAYERS]:
+        for size in ODD if suite == "odd" else _layer_sizes(suite):
             yield from _products(suite, size, autotune)
     elif suite == "dtypes":
         for name, dtype in {"fp16": torch.half, "tf32": torch.float, "fp32": torch.float, "fp64": torch.double}.items():
@@ -86,17 +166,16 @@ def cases(suite: str, autotune: bool = False) -> Iterator[Case]:
         yield replace(next(_products(suite, CUBE, False)), work="mma.sync bf16", ours=_as_sm80)
         wmma = partial(wg.linear, op_class=wg.OpClass.WmmaTensorOp)
         yield replace(next(_products(suite, CUBE, False, torch.half)), work="WMMA fp16", ours=wmma)
+    elif suite == "long":
+        yield from (list(_products(suite, size, False))[-1] for size in LONG)
+    elif suite == "invariant":
+        yield from (replace(next(_products(suite, size, False)), ours=_invariant) for size in _layer_sizes(*ROWS))
     elif suite == "gelu":
-        for size in GELU:
-            case = _gelu(suite, "forward", size)
-            case.peers["torch.compile"] = torch.compile(_eager_gelu, dynamic=False)
-            case.beside = {
-                "_addmm_activation": lambda x, w, b: torch._addmm_activation(b, x, w.T, use_gelu=True),
-                "bare cuBLAS": lambda x, w, b: F.linear(x, w),
-                **_autotuned(_eager_gelu, autotune),
-            }
-            case.inexact = ("bare cuBLAS",)
-            yield case
+        yield from _gelu_cases(autotune)
+    elif suite == "swiglu":
+        yield from (_swiglu(size, autotune) for size in SWIGLU)
+    elif suite == "train":
+        yield from (_train(size, is_gated=size in SWIGLU) for size in GELU + SWIGLU)
     elif suite == "host":
         for with_grad in (False, True):
             case = _gelu(suite, "with grad" if with_grad else "without grad", (8, 256, 256))

@@ -9,6 +9,7 @@ os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Inductor's worker pool can 
 
 import pytest
 import torch
+from kernel_runner import Runner
 
 from warpgemm import _C
 
@@ -27,6 +28,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def run(request):
+    return Runner(request.param)
 
 
 @pytest.fixture(autouse=True)

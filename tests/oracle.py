@@ -78,6 +78,15 @@ def assert_within(actual, expected):
         raise AssertionError(f"{wrong.sum()} of {wrong.numel()} wrong; at {at}: {actual[at]}, not {exact[at]}")
 
 
+def expect_gated(x, gate, up, gate_bias=None, up_bias=None, activation="silu"):
+    """The product of two values, each with its allowance."""
+    (first, off_first), (second, off_second) = (
+        expect(x, gate.t(), bias=gate_bias, activation=activation),
+        expect(x, up.t(), bias=up_bias),
+    )
+    return first * second, off_first * (second.abs() + off_second) + off_second * first.abs()
+
+
 def assert_linear(y, x, weight, bias=None, residual=None, activation=None):
     assert_within(y, expect(x, weight.t(), bias=bias, residual=residual, activation=activation))
 

@@ -88,7 +88,7 @@ def test_only_what_is_needed_is_saved_and_computed(device, activation, trained):
     assert saved == [[(24, 40)], [(16, 40)], [], []][trained] + [(16, 24)] * (activation is not None and trained != 3)
     with profiled() as events:
         y.sum().backward()
-    assert len({e.id for e in events if e.name == "warpgemm::_gemm"}) == (1 if trained < 2 else 0)
+    assert len({e.id for e in events if e.name.startswith("warpgemm::_gemm")}) == (1 if trained < 2 else 0)
     assert tensors[trained].grad.shape == tensors[trained].shape
 
 

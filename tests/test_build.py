@@ -69,7 +69,8 @@ def test_hopper_kernels_hold_wgmma_that_is_not_serialised(sass):
         products = re.findall(r"[HI]GMMA.*", code)
         # ptxas serialises by making every HGMMA end a group, which it marks gsb0. Ours end one in four at most.
         assert 0 < 4 * sum("gsb0" in line for line in products) <= len(products), name
-        assert all(word in code for word in ("USETMAXREG", "UTMALDG")), name
+        assert "UTMALDG" in code, name
+        assert "USETMAXREG" in code or re.search("Shared(16|64)x", name), name  # a lone consumer has enough
         assert "UTMASTG" in code or not re.search("__half|bfloat16", name), name
     assert any("MULTICAST" in code for code in kernels.values())
 

@@ -20,7 +20,7 @@ def fresh_compiler():
 def samples(device):
     x, w, b, r = (t.requires_grad_() for t in layer((3, 5), 24, 16, device))
     strided = randn(16, 5, 3, device=device).permute(2, 1, 0).requires_grad_()
-    batch = randn(3, 16, 24, device=device).requires_grad_()
+    batch, up, down = (randn(*shape, device=device).requires_grad_() for shape in [(3, 16, 24), (24, 16), (16, 24)])
     return [
         ("linear", (x, w), {}),
         ("linear", (strided, w, b, r), {"activation": "gelu"}),
@@ -30,10 +30,19 @@ def samples(device):
         ("_gemm_saving", (strided.detach(), w.detach(), None, None, None, 1.0, 1.0, GELU, FLOAT32, -1, -1), {}),
         ("_epilogue_backward", (strided.detach(), x.detach(), GELU, BFLOAT16, True, True), {}),
         ("_epilogue_backward", (strided.detach().float(), None, 0, BFLOAT16, False, True), {}),
+        ("gated_linear", (strided, w, up, None, b), {}),
+        ("mlp", (x, w, down, b, None, x), {"batch_invariant": True}),
+        ("gated_mlp", (strided, w, up, down, b, None, None, x), {"activation": "gelu"}),
+        ("_gemm_summing", (w.detach().T, up.detach().T, None, None, None, 1.0, 1.0, 0, BFLOAT16, -1, -1), {}),
+        ("_gemm_pair", (*(t.detach() for t in (strided, w, x, up, r)), -1), {}),
+        ("_gated", (*(t.detach() for t in (strided, w, up, b)), None, GELU, True, -1), {}),
+        ("_gated", (*(t.detach() for t in (strided, w, up)), None, None, 0, False, -1), {}),
+        ("_hidden_backward", (*(t.detach() for t in (strided, down.T, r, r)), GELU, True, -1), {}),
+        ("_hidden_backward", (strided.detach(), None, x.detach(), None, 0, True, -1), {}),
     ]
 
 
-@pytest.mark.parametrize("index", range(8))
+@pytest.mark.parametrize("index", range(17))
 def test_opcheck(device, index):
     name, arguments, keywords = samples(device)[index]
     results = torch.library.opcheck(getattr(torch.ops.warpgemm, name).default, arguments, keywords)
@@ -44,10 +53,12 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.up, self.down = wg.FusedLinear(32, 64, activation="gelu"), wg.FusedLinear(64, 32)
+        self.plain, self.gated = wg.MLP(32, 64), wg.GatedMLP(32, 48)
         self.head = wg.convert(nn.Linear(32, 16))
 
     def forward(self, x):
-        y = self.head(self.down(self.up(x), residual=x))
+        y = self.down(self.up(x), residual=x)
+        y = self.head(self.gated(self.plain(y, residual=y), residual=x))
         return wg.gemm(y, self.head.weight, alpha=0.5, op_class=wg.OpClass.TensorOp)
 
 
@@ -104,7 +115,7 @@ def test_compiled_code_runs_our_kernels():
     step(compiled, x)
     with profiled() as events:
         step(compiled, x)
-    assert sum("warpgemm::" in name and "Gemm" in name for name in gpu_kernels(events)) == 12
+    assert sum("warpgemm::" in name and "Gemm" in name for name in gpu_kernels(events)) == 12 + 6 + 7
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
@@ -114,6 +125,6 @@ def test_an_exported_program_saves_and_loads(device, decomposed):
     stored = io.BytesIO()
     torch.export.save(program.run_decompositions() if decomposed else program, stored)
     loaded = torch.export.load(stored)
-    assert str(loaded.graph).count("torch.ops.warpgemm.") == 4
+    assert str(loaded.graph).count("torch.ops.warpgemm.") == (8 if decomposed else 6)
     other = randn(50, 32, device=device)
     assert torch.equal(loaded.module()(other), model(other))

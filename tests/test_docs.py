@@ -10,6 +10,7 @@ import torch
 import warpgemm as wg
 
 ROOT = Path(__file__).parents[1]
+OPS = ["linear", "gemm", "gated_linear", "mlp", "gated_mlp"]
 
 
 def test_the_readme_example_runs(device, capsys):
@@ -20,14 +21,14 @@ def test_the_readme_example_runs(device, capsys):
     assert ("ATen runs" in capsys.readouterr().out) == (device == "cpu")
 
 
-@pytest.mark.parametrize("name", ["linear", "gemm", "convert", "revert", "FusedLinear"])
+@pytest.mark.parametrize("name", [*OPS, "convert", "revert", "leave_sms_free", "FusedLinear", "MLP", "GatedMLP"])
 def test_the_api_page_has_each_signature(name):
     signature = inspect.signature(getattr(wg, name))
     bare = inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
     assert f"`{name}{bare}`" in (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", ["linear", "gemm"])
+@pytest.mark.parametrize("name", OPS)
 def test_the_api_page_has_each_schema(name):
     page = " ".join((ROOT / "docs" / "api.md").read_text(encoding="utf-8").split())
     assert str(getattr(torch.ops.warpgemm, name).default._schema) in page

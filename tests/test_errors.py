@@ -70,7 +70,7 @@ def test_private_ops_check_their_arguments_too(device):
         ops._gemm(x, r, None, b, None, 1.0, 1.0, 0, bfloat16, -1, -1)
     with pytest.raises(ValueError, match="activation code 99"):
         ops._gemm_saving(x, w, None, b, None, 1.0, 1.0, 99, bfloat16, -1, -1)
-    with pytest.raises(ValueError, match="preactivation must have"):
+    with pytest.raises(ValueError, match="preactivation has shape"):
         ops._epilogue_backward(r, x, 1, bfloat16, True, True)
 
 

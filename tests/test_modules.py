@@ -78,20 +78,7 @@ def test_a_parametrization_added_after_convert_takes_effect():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(
-    "trace",
-    [
-        torch.fx.symbolic_trace,
-        pytest.param(
-            torch.jit.script,
-            marks=pytest.mark.xfail(
-                raises=RuntimeError,
-                strict=True,
-                reason="TorchScript reads the mypy comment in Linear.forward as a signature",
-            ),
-        ),
-    ],
-)
+@pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, torch.jit.script])
 def test_a_converted_model_still_traces(trace):
     model, x = wg.convert(small_model()), torch.randn(4, 16)
     assert torch.equal(trace(model)(x), model(x))
@@ -132,7 +119,7 @@ def test_a_converted_model_is_copied_pickled_and_loaded_like_the_original():
         assert torch.equal(other(x), model(x))
 
 
-@pytest.mark.parametrize("value", [wg.Linear(2, 2), wg.FusedLinear(2, 2), wg.OpClass.TensorOp, wg.Arch.Sm90])
+@pytest.mark.parametrize("value", [wg.Linear(2, 2), wg.FusedLinear(2, 2), wg.MLP(2, 2), wg.GatedMLP(2, 2), wg.OpClass.TensorOp, wg.Arch.Sm90])
 def test_pickles_name_nothing_private(value):
     stored = pickle.dumps(value)
     assert b"warpgemm._" not in stored

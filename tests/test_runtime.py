@@ -1,5 +1,6 @@
 """Streams, graphs, threads and processes."""
 
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -110,3 +111,30 @@ def test_the_first_cuda_work_of_a_new_thread():
 def test_a_tensor_on_a_gpu_that_is_not_current():
     x, w, b, _ = layer(256, 256, 256, "cuda:1")
     assert_linear(wg.linear(x, w, b), x, w, b)
+
+
+def test_leaving_sms_free_sets_pytorchs_carve_out_and_restores_it():
+    with wg.leave_sms_free(8):
+        with wg.leave_sms_free(0):
+            assert torch._C._get_sm_carveout_experimental() is None
+        assert torch._C._get_sm_carveout_experimental() == 8
+    assert torch._C._get_sm_carveout_experimental() is None
+    for count, error in [(-1, ValueError), (2**40, ValueError), (1.5, TypeError), (True, TypeError)]:
+        with pytest.raises(error, match="leave_sms_free: count must"), wg.leave_sms_free(count):
+            pass
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("size", [(4096, 4096, 512), (16, 4096, 4096), (768, 768, 16384)])
+@pytest.mark.parametrize("free", [20, 33, 1000])
+def test_a_grid_leaves_sms_free(size, free, tmp_path):
+    x, w, _, _ = layer(*size, "cuda")
+    with wg.leave_sms_free(free), torch.profiler.profile() as profiler:
+        y = wg.linear(x, w)
+        torch.cuda.synchronize()
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    (blocks,) = (event["args"]["grid"][0] for event in events if "HopperGemm" in event.get("name", ""))
+    assert blocks <= max(torch.cuda.get_device_properties().multi_processor_count - free, 2)
+    assert_linear(y, x, w)

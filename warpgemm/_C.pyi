@@ -36,6 +36,17 @@ class Plan:
     @property
     def reason(self) -> str: ...
 
+class _Kernel:
+    name: str
+    dtype: str
+    instruction: str
+    fusion: str
+    tile: tuple[int, int, int]
+    a_is_k_major: bool
+    b_is_k_major: bool
+    can_split: bool
+    can_slice: bool
+
 _ACTIVATIONS: tuple[str, ...]
 
 def _explain(
@@ -48,5 +59,7 @@ def _explain(
     op_class: int | None,
     has_subclass: bool,
 ) -> Plan: ...
-def _set_arch(arch: int | None, /) -> None: ...
+def _set_modes(arch: int | None, batch_invariant: bool, /) -> None: ...
+def _kernels() -> list[_Kernel]: ...
+def _force_kernel(index: int | None, split: int = 1, slices: int = 1) -> None: ...
 def _build_targets() -> list[tuple[int, bool]]: ...

@@ -19,7 +19,8 @@ _activate: Callable[[Tensor, str], Tensor] = torch.ops.warpgemm._activate.defaul
 _PLAIN = (Tensor, torch.nn.Parameter, type(None), FakeTensor, FunctionalTensor)
 
 
-def _has_subclass(*tensors: Tensor | None) -> bool:
+def has_subclass(*tensors: Tensor | None) -> bool:
+    """Whether any is of a subclass that must be left to `F.linear`."""
     for tensor in tensors:  # noqa: SIM110 - cheaper than a generator, on the hot path
         if type(tensor) not in _PLAIN and isinstance(tensor, Tensor):
             return True
@@ -29,6 +30,11 @@ def _has_subclass(*tensors: Tensor | None) -> bool:
 def _code(op_class: OpClass | None) -> int | None:
     """A traced graph holds a plain int. Anything but an OpClass is left for the op to refuse by name."""
     return int(op_class) if isinstance(op_class, OpClass) else op_class
+
+
+def activate(x: Tensor, activation: str | None) -> Tensor:
+    """The activation alone, in ATen's ops."""
+    return x if activation is None else _activate(x, activation)
 
 
 def _linear_by_subclass(
@@ -42,10 +48,15 @@ def _linear_by_subclass(
 ) -> Tensor:
     if op_class is not None and x.is_cuda:
         raise ValueError("warpgemm.linear: no op_class multiplies tensor subclasses; leave it as None")
+    if "batch_invariant" in _modes.keywords:
+        raise ValueError(
+            "warpgemm: batch_invariant() cannot be kept for tensor subclasses, since F.linear would multiply; "
+            "make this call outside it"
+        )
     y = F.linear(x, weight, bias)
     if out_dtype not in (None, y.dtype, torch.promote_types(y.dtype, torch.float32)):
         raise TypeError(f"warpgemm.linear: out_dtype is {out_dtype}, but the product is {y.dtype}")
-    y = y if activation is None else _activate(y, activation)
+    y = activate(y, activation)
     y = y if residual is None else y + residual
     return y if out_dtype is None else y.to(out_dtype)
 
@@ -71,9 +82,9 @@ def linear(
         out_dtype: The dtype of `x`, or float32 beside 16-bit operands.
         op_class: Insists on a family of GPU kernels, and raises if none of them can run.
     """
-    if _has_subclass(x, weight, bias, residual):
+    if has_subclass(x, weight, bias, residual):
         return _linear_by_subclass(x, weight, bias, activation, residual, out_dtype, op_class)
-    if activation is None and out_dtype is None and op_class is None and _modes.arch is None:
+    if activation is None and out_dtype is None and op_class is None and not _modes.keywords:
         return _linear(x, weight, bias, residual)  # keywords are the slow way into the dispatcher
     return _linear(
         x,
@@ -83,7 +94,7 @@ def linear(
         activation=activation,
         out_dtype=out_dtype,
         op_class=_code(op_class),
-        arch=_modes.arch,
+        **_modes.keywords,
     )
 
 
@@ -114,7 +125,7 @@ def gemm(
         activation=activation,
         out_dtype=out_dtype,
         op_class=_code(op_class),
-        arch=_modes.arch,
+        **_modes.keywords,
     )
 
 
@@ -129,5 +140,5 @@ def explain(
     op_class: OpClass | None = None,
 ) -> Plan:
     """Says which kernel `linear` runs for these arguments under the current autocast state, and why."""
-    by_subclass = _has_subclass(x, weight, bias, residual)
+    by_subclass = has_subclass(x, weight, bias, residual)
     return _native.explain(x, weight, bias, residual, activation, out_dtype, _code(op_class), by_subclass)

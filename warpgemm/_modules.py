@@ -1,4 +1,4 @@
-"""The modules."""
+"""The modules of one layer."""
 
 import torch
 import torch.nn.functional as F
@@ -7,6 +7,14 @@ from torch import Tensor, nn
 from warpgemm._functional import linear
 from warpgemm._level import costs_speed
 from warpgemm._native import ACTIVATIONS
+
+
+def check_activation(activation: str | None, module: str) -> None:
+    """Raises when a module is built, not at its first call."""
+    if activation is not None and activation not in ACTIVATIONS:
+        raise ValueError(
+            f"warpgemm.{module}: activation {activation!r} is unknown; use None or one of {', '.join(ACTIVATIONS)}"
+        )
 
 
 class Linear(nn.Linear):
@@ -19,7 +27,7 @@ class Linear(nn.Linear):
         """Computes `input @ weight.T + bias`."""
         weight = self.weight
         # TorchScript skips a block only under this very test.
-        if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
+        if not torch.jit.is_scripting():  # noqa: SIM102
             if not (self._only_where_level and costs_speed(weight)):
                 return linear(input, weight, self.bias)
         return F.linear(input, weight, self.bias)
@@ -45,11 +53,7 @@ class FusedLinear(nn.Module):
         activation: str | None = None,
     ) -> None:
         super().__init__()
-        if activation is not None and activation not in ACTIVATIONS:
-            raise ValueError(
-                f"warpgemm.FusedLinear: activation {activation!r} is unknown; "
-                f"use None or one of {', '.join(ACTIVATIONS)}"
-            )
+        check_activation(activation, "FusedLinear")
         self.in_features = in_features
         self.out_features = out_features
         self.activation = activation

@@ -6,11 +6,11 @@ try:
     from warpgemm._C import _ACTIVATIONS as ACTIVATIONS
     from warpgemm._C import Arch, OpClass, Plan
     from warpgemm._C import _explain as explain
-    from warpgemm._C import _set_arch as set_arch
+    from warpgemm._C import _set_modes as set_modes
 except ImportError as error:
     raise ImportError(
         f"warpgemm's compiled library is missing, or was built for another torch than {torch.__version__}. Rebuild it "
         f"in a checkout, with `make build` or `pip install --no-build-isolation .`. The loader said: {error}"
     ) from error
 
-__all__ = ["ACTIVATIONS", "Arch", "OpClass", "Plan", "explain", "set_arch"]
+__all__ = ["ACTIVATIONS", "Arch", "OpClass", "Plan", "explain", "set_modes"]

@@ -3,19 +3,26 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import cache
 
 import torch
 
 Work = Callable[[], object]
 
 
-def captured(work: Work) -> Work:
-    """`work` as a CUDA graph, so that replaying it costs the host next to nothing."""
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """Always the same one, since the allocator keeps freed memory apart for each."""
+    return torch.cuda.Stream(device)
+
+
+def captured(work: Work, pool: tuple[int, int] | None = None) -> Work:
+    """`work` as a CUDA graph, so that replaying it costs the host next to nothing. Graphs may share a memory `pool`."""
+    graph, side = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         work()  # loads kernels, and lets libraries set themselves up, outside the capture
-        graph.capture_begin()  # `torch.cuda.graph` would empty the allocator's cache each time, which is slow
+        graph.capture_begin(pool)  # `torch.cuda.graph` would empty the allocator's cache each time, which is slow
         work()
         graph.capture_end()
     torch.cuda.current_stream().wait_stream(side)

@@ -1,6 +1,7 @@
 // Instantiates the kernels that do not multiply.
 #include "kernels/table.h"
 #include "warpgemm/kernel/epilogue_gradient.cuh"
+#include "warpgemm/kernel/finishing.cuh"
 #include "warpgemm/kernel/realign.cuh"
 
 namespace warpgemm::kernels {
@@ -33,6 +34,15 @@ cudaError_t launch(const EpilogueGradient& problem, void* scratch, const kernel:
   return with_kernel(problem, [&]<class Kernel>(Kernel) {
     return Kernel::launch(problem, static_cast<typename Kernel::Sum*>(scratch), queue);
   });
+}
+
+cudaError_t launch(const Finishing& problem, const kernel::Queue& queue) {
+  switch (problem.gemm.output.type) {
+    case DataType::Float16: return kernel::FinishingKernel<Float16>::launch(problem, queue);
+    case DataType::BFloat16: return kernel::FinishingKernel<BFloat16>::launch(problem, queue);
+    case DataType::Float32: return kernel::FinishingKernel<float>::launch(problem, queue);
+    default: return kernel::FinishingKernel<double>::launch(problem, queue);
+  }
 }
 
 cudaError_t realign(const Matrix& from, const Matrix& to, Extent extent, const kernel::Queue& queue) {

@@ -1,4 +1,4 @@
-// The shapes in which the Hopper kernel is built. kernel/hopper.cuh says what the fields mean.
+// The shapes in which the Hopper kernel is built. kernel/hopper_block.cuh says what the fields mean.
 #pragma once
 
 #include "warpgemm/core/enums.h"
@@ -6,35 +6,53 @@
 
 namespace warpgemm::kernels {
 
-// Moves the least data for its products: the choice for a long K.
-struct Shared128x256 {
-  using Tile = Shape<128, 256>;
-  using Cluster = Shape<2, 1>;
-  static constexpr Schedule kSchedule = Schedule::SharedTile;
-  static constexpr int kStages = 4, kPieceColumns = 64, kStagingBuffers = 2;
+template <Schedule How, class TileShape, int Stages, int PieceColumns, int StagingBuffers, class ClusterShape>
+struct Hopper {
+  using Tile = TileShape;
+  using Cluster = ClusterShape;
+  static constexpr Schedule kSchedule = How;
+  static constexpr int kStages = Stages, kPieceColumns = PieceColumns, kStagingBuffers = StagingBuffers;
 };
 
-// The largest tile that one warpgroup's registers hold: the choice for a short K, or a costly epilogue.
-struct Turns128x192 {
-  using Tile = Shape<128, 192>;
-  using Cluster = Shape<1, 2>;
-  static constexpr Schedule kSchedule = Schedule::TakeTurns;
-  static constexpr int kStages = 4, kPieceColumns = 32, kStagingBuffers = 6;
-};
+template <class Tile, int Stages, int PieceColumns, int StagingBuffers, class Cluster = Shape<1, 1>>
+using Shared = Hopper<Schedule::SharedTile, Tile, Stages, PieceColumns, StagingBuffers, Cluster>;
 
-// Smaller tiles fill the GPU where the output is small, or just misses a whole number of waves. They use no cluster:
-// with steps this short, multicast is slower than separate reads.
-template <int M, int N, int Stages>
-struct Turns {
-  using Tile = Shape<M, N>;
-  using Cluster = Shape<1, 1>;
-  static constexpr Schedule kSchedule = Schedule::TakeTurns;
-  static constexpr int kStages = Stages, kPieceColumns = 64, kStagingBuffers = 2;
-};
+template <class Tile, int Stages, int PieceColumns, int StagingBuffers, class Cluster = Shape<1, 1>>
+using Turns = Hopper<Schedule::TakeTurns, Tile, Stages, PieceColumns, StagingBuffers, Cluster>;
 
-struct Turns128x128 : Turns<128, 128, 6> {};
-struct Turns64x192 : Turns<64, 192, 6> {};
-struct Turns64x128 : Turns<64, 128, 8> {};
-struct Turns64x64 : Turns<64, 64, 12> {};
+// clang-format off
+// For many waves and a long K, these move the least data for their products.
+struct Shared128x256Pair : Shared<Shape<128, 256>, 4, 64, 2, Shape<2, 1>> {};
+struct Shared128x224Pair : Shared<Shape<128, 224>, 4, 32, 6, Shape<2, 1>> {};
+
+// For many waves and a short K, or a costly epilogue. 128 x 192 is the most that one warpgroup's registers hold.
+struct Turns128x192Pair : Turns<Shape<128, 192>, 4, 32, 6, Shape<1, 2>> {};
+struct Turns128x128     : Turns<Shape<128, 128>, 6, 64, 2> {};
+struct Turns64x192      : Turns<Shape< 64, 192>, 6, 64, 2> {};
+
+// For one wave, which some width fills. Without a cluster a kernel starts sooner, and can split K.
+struct Shared192x192 : Shared<Shape<192, 192>,  4, 32, 2> {};
+struct Shared192x96  : Shared<Shape<192,  96>,  5, 32, 3> {};
+struct Shared128x256 : Shared<Shape<128, 256>,  4, 64, 2> {};
+struct Shared128x192 : Shared<Shape<128, 192>,  5, 32, 3> {};
+struct Shared128x160 : Shared<Shape<128, 160>,  5, 32, 5> {};
+struct Shared128x128 : Shared<Shape<128, 128>,  6, 64, 2> {};
+struct Shared128x96  : Shared<Shape<128,  96>,  7, 32, 3> {};
+struct Shared128x64  : Shared<Shape<128,  64>,  8, 64, 2> {};
+struct Shared64x128  : Shared<Shape< 64, 128>,  8, 64, 2> {};
+struct Shared64x96   : Shared<Shape< 64,  96>, 10, 32, 3> {};
+struct Shared64x64   : Shared<Shape< 64,  64>, 12, 32, 4> {};
+struct Shared192x96Pair : Shared<Shape<192, 96>, 5, 32, 3, Shape<1, 2>> {};
+struct Shared128x96Pair : Shared<Shape<128, 96>, 7, 32, 3, Shape<1, 2>> {};
+
+// For few rows: they stream the weight. A step takes 190 cycles however small it is, so theirs are twice as deep.
+struct Shared64x32 : Shared<Shape<64, 32, 2>, 8, 32, 2> {};
+struct Shared16x32 : Shared<Shape<16, 32, 2>, 8, 32, 2> {};
+
+// A derivative loads and stores at once, and needs more buffers. Wide pieces are faster, where registers allow them.
+struct Derivative128x192      : Turns<Shape<128, 192>, 4, 64, 4, Shape<1, 2>> {};
+struct GatedDerivative128x192 : Turns<Shape<128, 192>, 4, 32, 8, Shape<1, 2>> {};
+struct Derivative128x128      : Turns<Shape<128, 128>, 5, 64, 4> {};
+// clang-format on
 
 }  // namespace warpgemm::kernels

@@ -7,51 +7,66 @@
 
 namespace warpgemm::kernels {
 
-template <class Element, Major MajorA, Major MajorB, class... Configs>
-void add_hopper(Rows& rows) {
-  (rows.add<kernel::HopperGemm<Configs, Element, MajorA, MajorB>>({.loop = plan::MainLoop::Hopper,
-                                                                   .op_class = OpClass::TensorOp,
-                                                                   .arch = Arch::Sm90,
-                                                                   .instruction = "wgmma",
-                                                                   .type = ElementTraits<Element>::kType,
-                                                                   .rounds_to_tf32 = std::is_same_v<Element, TFloat32>,
-                                                                   .major_a = MajorA,
-                                                                   .major_b = MajorB,
-                                                                   .takes_transposed_copies = kBytesOf<Element> != 2,
-                                                                   .tile_m = Configs::Tile::kM,
-                                                                   .tile_n = Configs::Tile::kN,
-
-                                                                   .cluster_m = Configs::Cluster::kM,
-                                                                   .cluster_n = Configs::Cluster::kN,
-                                                                   .schedule = Configs::kSchedule,
-                                                                   .stages = Configs::kStages,
-                                                                   .rate = 4096 / kBytesOf<Element>}),
-   ...);
+template <class Element, Major MajorA, Major MajorB, Fusion Kind, class Config>
+void add_hopper_row(Rows& rows) {
+  rows.add<kernel::HopperGemm<Config, Element, MajorA, MajorB, Kind>>(
+      {.loop = plan::MainLoop::Hopper,
+       .op_class = OpClass::TensorOp,
+       .arch = Arch::Sm90,
+       .instruction = "wgmma",
+       .type = ElementTraits<Element>::kType,
+       .rounds_to_tf32 = std::is_same_v<Element, TFloat32>,
+       .fusion = Kind,
+       .major_a = MajorA,
+       .major_b = MajorB,
+       .takes_transposed_copies = kBytesOf<Element> != 2 || Kind != Fusion::Linear,
+       .tile_m = Config::Tile::kM,
+       .tile_n = Config::Tile::kN,
+       .cluster_m = Config::Cluster::kM,
+       .cluster_n = Config::Cluster::kN,
+       .schedule = Config::kSchedule,
+       .stages = Config::kStages,
+       .rate = 4096 / kBytesOf<Element>});
 }
 
-template <class Element, Major MajorA, Major MajorB>
-void add_every_tile(Rows& rows) {
-  add_hopper<Element, MajorA, MajorB, Shared128x256, Turns128x192, Turns128x128, Turns64x192, Turns64x128, Turns64x64>(
-      rows);
+template <class Element, Major MajorA, Major MajorB, Fusion Kind, class... Configs>
+void add_hopper(Rows& rows) {
+  (add_hopper_row<Element, MajorA, MajorB, Kind, Configs>(rows), ...);
 }
 
 template <class Element>
 void add_hopper_forward(Rows& rows) {
-  add_every_tile<Element, Major::K, Major::K>(rows);                           // x @ W.T
-  add_hopper<Element, Major::MN, Major::K, Shared128x256, Turns64x128>(rows);  // the same of a transposed x: rare
+  // x @ W.T
+  add_hopper<Element, Major::K, Major::K, Fusion::Linear, Shared128x256Pair, Shared128x224Pair, Turns128x192Pair,
+             Turns128x128, Turns64x192, Shared192x192, Shared128x192, Shared128x160, Shared128x96, Shared128x96Pair,
+             Shared128x64, Shared64x128, Shared64x96, Shared64x64, Shared64x32, Shared16x32>(rows);
+  // The same of a transposed x: rare.
+  add_hopper<Element, Major::MN, Major::K, Fusion::Linear, Shared128x256Pair, Shared64x128>(rows);
 }
 
 template <class Element>
 void add_hopper_backward(Rows& rows) {
-  add_every_tile<Element, Major::K, Major::MN>(rows);   // dy @ W, and any product of two row-major matrices
-  add_every_tile<Element, Major::MN, Major::MN>(rows);  // dy.T @ x
+  // dy @ W, and any product of two row-major matrices.
+  add_hopper<Element, Major::K, Major::MN, Fusion::Linear, Shared128x256Pair, Turns128x192Pair, Turns128x128,
+             Turns64x192, Shared128x192, Shared128x96, Shared128x64, Shared64x128, Shared64x64>(rows);
+  // dy.T @ x
+  add_hopper<Element, Major::MN, Major::MN, Fusion::Linear, Shared128x256Pair, Turns128x192Pair, Turns128x128,
+             Shared192x192, Shared192x96, Shared192x96Pair, Shared128x256, Shared128x192, Shared64x128, Shared64x64>(rows);
+}
+
+template <class Element>
+void add_hopper_blocks(Rows& rows) {
+  add_hopper<Element, Major::K, Major::K, Fusion::Gated, Turns128x192Pair, Turns128x128, Shared128x256, Shared128x128,
+             Shared64x128, Shared64x64>(rows);
+  add_hopper<Element, Major::K, Major::MN, Fusion::Derivative, Derivative128x192, Derivative128x128, Shared64x64>(rows);
+  add_hopper<Element, Major::K, Major::MN, Fusion::GatedDerivative, GatedDerivative128x192, Derivative128x128, Shared64x64>(rows);
 }
 
 // wgmma takes these only K-major. A template, so that only the file that calls it compiles its kernels.
 template <Major K = Major::K>
 void add_hopper_others(Rows& rows) {
-  add_hopper<TFloat32, K, K, Shared128x256, Turns128x128, Turns64x64>(rows);
-  add_hopper<std::int8_t, K, K, Shared128x256, Turns128x128, Turns64x64>(rows);
+  add_hopper<TFloat32, K, K, Fusion::Linear, Shared128x256Pair, Turns128x128, Shared64x64>(rows);
+  add_hopper<std::int8_t, K, K, Fusion::Linear, Shared128x256Pair, Turns128x128, Shared64x64>(rows);
 }
 
 }  // namespace warpgemm::kernels

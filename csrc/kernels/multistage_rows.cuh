@@ -8,12 +8,12 @@
 namespace warpgemm::kernels {
 
 // `rate` is the multiply-adds a cycle that one SM of an H100 reaches, roughly.
-template <class Policy, class Config, Major MajorA = Major::K, Major MajorB = Major::K, class Table>
+template <class Policy, class Config, Major MajorA = Major::K, Major MajorB = Major::K, Fusion Kind = Fusion::Linear, class Table>
 void add_row(Table& table, int rate, bool has_other_layouts = false) {
   using Instruction = typename Policy::Instruction;
   using Element = typename Instruction::Element;
   constexpr OpClass kClass = Policy::kOpClass;
-  table.template add<kernel::MultistageGemm<Config, Policy, MajorA, MajorB>>(
+  table.template add<kernel::MultistageGemm<Config, Policy, MajorA, MajorB, epilogue::BuiltIn, Kind>>(
       {.loop = plan::MainLoop::Multistage,
        .op_class = kClass,
        .arch = Instruction::Architecture::kFeatures.arch,
@@ -22,6 +22,7 @@ void add_row(Table& table, int rate, bool has_other_layouts = false) {
                                                     : "wmma",
        .type = ElementTraits<Element>::kType,
        .rounds_to_tf32 = std::is_same_v<Element, TFloat32>,
+       .fusion = Kind,
        .major_a = MajorA,
        .major_b = MajorB,
        .gathers = Config::kGathers,
@@ -50,6 +51,20 @@ void add_mma_sync_16_bit(Table& table) {
   add_every_layout<MmaSync<Element, 16, 16>, Large<3>>(table, 1024);
   add_every_layout<MmaSync<Element, 16, 16, Shape<2, 1>>, Small<4>>(table, 1024);
   add_row<MmaSync<Element, 16, 16, Shape<1, 2>>, Gather>(table, 1024, true);
+  add_row<MmaSync<Element, 16, 16>, FewRows>(table, 512, true);
+}
+
+template <class Element, class Table>
+void add_mma_sync_blocks(Table& table) {
+  using Policy = MmaSync<Element, 16, 16>;
+  constexpr Major kK = Major::K, kMN = Major::MN;
+  add_row<Policy, LargeGated, kK, kK, Fusion::Gated>(table, 1024);
+  add_row<MmaSync<Element, 16, 16, Shape<1, 2>>, Small<4>, kK, kK, Fusion::Gated>(table, 1024);
+  add_row<MmaSync<Element, 16, 16, Shape<1, 2>>, FewRows, kK, kK, Fusion::Gated>(table, 512);
+  add_row<Policy, Large<3>, kK, kMN, Fusion::Derivative>(table, 1024);
+  add_row<Policy, Small<4>, kK, kMN, Fusion::Derivative>(table, 1024);
+  add_row<Policy, Large<3>, kK, kMN, Fusion::GatedDerivative>(table, 1024);
+  add_row<Policy, Small<4>, kK, kMN, Fusion::GatedDerivative>(table, 1024);
 }
 
 // The other types, and Turing's smaller instructions.

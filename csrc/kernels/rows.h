@@ -9,7 +9,7 @@
 namespace warpgemm::kernels {
 
 struct Rows {
-  using Launcher = cudaError_t (*)(const Gemm&, const kernel::Queue&);
+  using Launcher = cudaError_t (*)(const Gemm&, const kernel::Queue&, int split);
 
   std::vector<plan::Kernel> kernels;
   std::vector<Launcher> launchers;
@@ -19,7 +19,16 @@ struct Rows {
     kernels.push_back(description);
     kernels.back().tile_k = Kernel::kDepth;
     kernels.back().shared_bytes = Kernel::kSharedBytes;
-    launchers.push_back([](const Gemm& gemm, const kernel::Queue& queue) { return Kernel::launch(gemm, queue); });
+    kernels.back().can_split = Kernel::kCanSplit;
+    kernels.back().can_slice = Kernel::kCanSlice;
+    kernels.back().sums_rows = Kernel::kSumsRows;
+    launchers.push_back([](const Gemm& gemm, const kernel::Queue& queue, int split) {
+      if constexpr (Kernel::kCanSplit) {
+        return Kernel::launch(gemm, queue, split);
+      } else {
+        return Kernel::launch(gemm, queue);
+      }
+    });
   }
 };
 
@@ -27,9 +36,13 @@ void add_hopper_forward_fp16(Rows& rows);
 void add_hopper_forward_bf16(Rows& rows);
 void add_hopper_backward_fp16(Rows& rows);
 void add_hopper_backward_bf16(Rows& rows);
+void add_hopper_blocks_fp16(Rows& rows);
+void add_hopper_blocks_bf16(Rows& rows);
 void add_hopper_other_types(Rows& rows);
 void add_mma_sync_fp16(Rows& rows);
 void add_mma_sync_bf16(Rows& rows);
+void add_mma_sync_blocks_fp16(Rows& rows);
+void add_mma_sync_blocks_bf16(Rows& rows);
 void add_mma_sync_other_types(Rows& rows);
 void add_wmma_all_types(Rows& rows);
 void add_simt_all_types(Rows& rows);

@@ -12,8 +12,8 @@ const Rows& rows() {
   static const Rows all = [] {
     Rows filling;
     for (const auto add : {add_hopper_forward_fp16, add_hopper_forward_bf16, add_hopper_backward_fp16,
-                           add_hopper_backward_bf16, add_hopper_other_types, add_mma_sync_fp16, add_mma_sync_bf16,
-                           add_mma_sync_other_types, add_wmma_all_types, add_simt_all_types}) {
+                           add_hopper_backward_bf16, add_hopper_blocks_fp16, add_hopper_blocks_bf16, add_hopper_other_types, add_mma_sync_fp16, add_mma_sync_bf16,
+                           add_mma_sync_blocks_fp16, add_mma_sync_blocks_bf16, add_mma_sync_other_types, add_wmma_all_types, add_simt_all_types}) {
       add(filling);
     }
     return filling;
@@ -40,8 +40,8 @@ std::span<const plan::Target> build_targets() {
   return targets;
 }
 
-cudaError_t launch(const plan::Kernel& kernel, const Gemm& gemm, const kernel::Queue& queue) {
-  return rows().launchers.at(&kernel - rows().kernels.data())(gemm, queue);
+cudaError_t launch(const plan::Kernel& kernel, const Gemm& gemm, const kernel::Queue& queue, int split) {
+  return rows().launchers.at(&kernel - rows().kernels.data())(gemm, queue, split);
 }
 
 }  // namespace warpgemm::kernels

@@ -15,7 +15,9 @@ std::span<const plan::Kernel> table();
 std::span<const plan::Target> build_targets();
 
 // `kernel` is an element of table().
-cudaError_t launch(const plan::Kernel& kernel, const Gemm& gemm, const kernel::Queue& queue);
+cudaError_t launch(const plan::Kernel& kernel, const Gemm& gemm, const kernel::Queue& queue, int split);
+
+cudaError_t launch(const Finishing& problem, const kernel::Queue& queue);
 
 // `scratch` holds scratch_bytes(problem).
 std::int64_t scratch_bytes(const EpilogueGradient& problem);

@@ -1,7 +1,7 @@
-// Checks a Call, and carries it to and from the private ops' arguments.
+// Decodes and checks a Call.
 #include "call.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
+
 
 #include <algorithm>
 #include <cmath>
@@ -19,9 +19,6 @@ bool equal(const c10::SymInt& first, const c10::SymInt& second) { return TORCH_G
 bool equal(c10::SymIntArrayRef first, c10::SymIntArrayRef second) {
   return std::ranges::equal(first, second, [](const auto& one, const auto& other) { return equal(one, other); });
 }
-
-// As Python writes it.
-std::string dtype_name(at::ScalarType dtype) { return "torch." + std::string(c10::getDtypeNames(dtype).first); }
 
 template <std::size_t Count>
 std::string listed(const std::array<std::string_view, Count>& names, std::size_t first) {
@@ -78,33 +75,16 @@ void check_shapes(const Call& call, const Names& names) {
 
   const c10::SymInt& columns = b[b.size() - 2];
   TORCH_CHECK_VALUE(!call.bias.defined() || equal(call.bias.sym_sizes(), {columns}), "warpgemm.", names.op,
-                    ": bias has shape ", call.bias.sym_sizes(), ", but must be a vector of the output's ", columns,
+                    ": ", names.bias, " has shape ", call.bias.sym_sizes(), ", but must be a vector of the output's ", columns,
                     " columns");
   if (call.c.defined()) check_broadcasts(call.c, names.c, call.output_sizes(), names.op);
   if (call.residual.defined()) check_broadcasts(call.residual, "residual", call.output_sizes(), names.op);
-}
-
-Activation decode_activation(std::int64_t code) {
-  TORCH_CHECK_VALUE(code >= 0 && code < std::ssize(kActivationNames), "warpgemm: activation code ", code,
-                    " is unknown");
-  return static_cast<Activation>(code);
 }
 
 at::ScalarType decode_dtype(std::int64_t code) {
   TORCH_CHECK_VALUE(code >= 0 && code < static_cast<int>(at::ScalarType::Undefined), "warpgemm: dtype code ", code,
                     " is unknown");
   return static_cast<at::ScalarType>(code);
-}
-
-template <class Result>
-Result dispatch(const char* name, const Call& call) {
-  using Signature =
-      Result(const Tensor&, const Tensor&, const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
-             const c10::Scalar&, const c10::Scalar&, std::int64_t, std::int64_t, std::int64_t, std::int64_t);
-  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();  // one per Result
-  return op.call(call.a, call.b, if_defined(call.c), if_defined(call.bias), if_defined(call.residual), call.alpha,
-                 call.beta, code_of(call.activation), code_of(call.out_dtype), code_of(call.request.op_class),
-                 code_of(call.request.arch));
 }
 
 }  // namespace
@@ -121,7 +101,7 @@ void check(const Call& call, const Names& names) {
                    names.a, " is ", dtype_name(call.a.scalar_type()),
                    ", but its dtype must be float16, bfloat16, float32, ", "float64, int8 or complex");
   check_beside_a(call.b, names.b, false, call, names);
-  check_beside_a(call.bias, "bias", false, call, names);
+  check_beside_a(call.bias, names.bias, false, call, names);
   check_beside_a(call.c, names.c, true, call, names);
   check_beside_a(call.residual, "residual", true, call, names);
   check_dtype(call.out_dtype, "out_dtype", true, call, names);
@@ -134,20 +114,22 @@ void check(const Call& call, const Names& names) {
   check_shapes(call, names);
 }
 
-void check(const BackwardCall& call) {
-  const char* op = "warpgemm._epilogue_backward: ";
-  const at::ScalarType incoming = call.incoming.scalar_type();
-  TORCH_CHECK_TYPE(
-      is_real_float(call.dtype) && (incoming == call.dtype || (incoming == at::kFloat && is_16_bit(call.dtype))), op,
-      "incoming is ", dtype_name(incoming), ", and cannot give gradients of dtype ", dtype_name(call.dtype));
-  TORCH_CHECK_VALUE(call.incoming.dim() >= 1, op, "incoming must have at least one dimension");
-  if (call.activation == Activation::None) return;
-  const Tensor& saved = call.preactivation;
-  TORCH_CHECK_VALUE(saved.defined() && saved.scalar_type() == call.dtype && saved.device() == call.incoming.device() &&
-                        equal(saved.sym_sizes(), call.incoming.sym_sizes()),
-                    op, "preactivation must have dtype ", dtype_name(call.dtype),
-                    ", and the shape and device of incoming");
+void check_can_sum_rows(const Call& call) {
+  TORCH_CHECK_VALUE(call.a.dim() == 2 && is_real_float(call.a.scalar_type()),
+                    "warpgemm._gemm_summing: a must be a matrix of real floats");
 }
+
+// A size that depends on data is assumed to fit, and checked when the graph runs.
+void check_alike(const Tensor& tensor, std::string_view name, c10::SymIntArrayRef sizes, at::ScalarType dtype,
+                 c10::Device device, std::string_view op) {
+  const auto same = [](const c10::SymInt& one, const c10::SymInt& other) { return one.sym_eq(other).expect_true(__FILE__, __LINE__); };
+  TORCH_CHECK_VALUE(tensor.defined(), "warpgemm.", op, ": ", name, " is missing");
+  TORCH_CHECK_VALUE(std::ranges::equal(tensor.sym_sizes(), sizes, same), "warpgemm.", op, ": ", name, " has shape ", tensor.sym_sizes(), ", but must have ", sizes);
+  TORCH_CHECK_TYPE(tensor.scalar_type() == dtype, "warpgemm.", op, ": ", name, " is ", dtype_name(tensor.scalar_type()), ", but must be ", dtype_name(dtype));
+  TORCH_CHECK(tensor.device() == device, "warpgemm.", op, ": ", name, " is on device ", tensor.device(), ", but must be on ", device);
+}
+
+std::string dtype_name(at::ScalarType dtype) { return "torch." + std::string(c10::getDtypeNames(dtype).first); }
 
 Activation parse_activation(std::optional<std::string_view> name, std::string_view op) {
   if (!name) return Activation::None;
@@ -163,21 +145,15 @@ OpClass parse_op_class(std::int64_t code, std::string_view op) {
   return static_cast<OpClass>(code);
 }
 
-Tensor dispatch_gemm(const Call& call) { return dispatch<Tensor>("warpgemm::_gemm", call); }
-
-TensorPair dispatch_gemm_saving(const Call& call) { return dispatch<TensorPair>("warpgemm::_gemm_saving", call); }
-
-TensorPair dispatch_epilogue_backward(const BackwardCall& call) {
-  using Signature = TensorPair(const Tensor&, const OptionalTensor&, std::int64_t, std::int64_t, bool, bool);
-  static const auto op =
-      c10::Dispatcher::singleton().findSchemaOrThrow("warpgemm::_epilogue_backward", "").typed<Signature>();
-  return op.call(call.incoming, if_defined(call.preactivation), code_of(call.activation), code_of(call.dtype),
-                 call.wants_gradient, call.wants_bias_gradient);
+Activation decode_activation(std::int64_t code) {
+  TORCH_CHECK_VALUE(code >= 0 && code < std::ssize(kActivationNames), "warpgemm: activation code ", code,
+                    " is unknown");
+  return static_cast<Activation>(code);
 }
 
-plan::Request decode_request(std::int64_t op_class, std::int64_t arch) {
-  plan::Request request;
-  if (op_class != -1) request.op_class = parse_op_class(op_class, kPrivateNames.op);
+plan::Request decode_request(std::int64_t op_class, std::int64_t arch, bool batch_invariant) {
+  plan::Request request{.batch_invariant = batch_invariant};
+  if (op_class != -1) request.op_class = parse_op_class(op_class, "_gemm");
   if (arch != -1) {
     const auto is_it = [&](const arch::Features& features) { return features.capability() == arch; };
     TORCH_CHECK_VALUE(std::ranges::any_of(arch::kArchitectures, is_it), "warpgemm: arch ", arch, " is unknown");
@@ -186,10 +162,10 @@ plan::Request decode_request(std::int64_t op_class, std::int64_t arch) {
   return request;
 }
 
-Call decode(const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias,
+Call Call::decode(const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias,
             const OptionalTensor& residual, const c10::Scalar& alpha, const c10::Scalar& beta, std::int64_t activation,
-            std::int64_t out_dtype, std::int64_t op_class, std::int64_t arch) {
-  Call call{.a = a,
+            std::int64_t out_dtype, std::int64_t op_class, std::int64_t arch, bool batch_invariant) {
+ Call call{.a = a,
             .b = b,
             .c = c.value_or(Tensor()),
             .residual = residual.value_or(Tensor()),
@@ -198,20 +174,27 @@ Call decode(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Opt
             .beta = beta,
             .activation = decode_activation(activation),
             .out_dtype = decode_dtype(out_dtype),
-            .request = decode_request(op_class, arch)};
-  check(call, kPrivateNames);
+            .request = decode_request(op_class, arch, batch_invariant)};
+  check(call, {.op = "_gemm"});
   return call;
 }
 
-BackwardCall decode(const Tensor& incoming, const OptionalTensor& preactivation, std::int64_t activation,
-                    std::int64_t dtype, bool wants_gradient, bool wants_bias_gradient) {
+BackwardCall BackwardCall::decode(const Tensor& incoming, const OptionalTensor& preactivation, std::int64_t activation,
+                    std::int64_t dtype, bool wants_gradient, bool wants_bias_gradient, bool batch_invariant) {
   BackwardCall call{.incoming = incoming,
                     .preactivation = preactivation.value_or(Tensor()),
                     .activation = decode_activation(activation),
                     .dtype = decode_dtype(dtype),
                     .wants_gradient = wants_gradient,
-                    .wants_bias_gradient = wants_bias_gradient};
-  check(call);
+                    .wants_bias_gradient = wants_bias_gradient, .batch_invariant = batch_invariant};
+  const std::string_view op = "_epilogue_backward";
+  const at::ScalarType given = incoming.scalar_type();
+  TORCH_CHECK_TYPE(is_real_float(call.dtype) && (given == call.dtype || (given == at::kFloat && is_16_bit(call.dtype))), "warpgemm.", op,
+      ": incoming is ", dtype_name(given), ", and cannot give gradients of dtype ", dtype_name(call.dtype));
+  TORCH_CHECK_VALUE(incoming.dim() >= 1, "warpgemm.", op, ": incoming must have at least one dimension");
+  if (call.activation != Activation::None) {
+    check_alike(call.preactivation, "preactivation", incoming.sym_sizes(), call.dtype, incoming.device(), op);
+  }
   return call;
 }
 

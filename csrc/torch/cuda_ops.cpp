@@ -1,137 +1,83 @@
-// The private ops on CUDA: describe the problem, plan it, allocate, and launch on the current stream.
+// The private ops on CUDA: each describes its problem, allocates its results, and launches.
 #include "cuda_ops.h"
 
-#include <ATen/Context.h>
-#include <ATen/cuda/CUDAContextLight.h>
-#include <ATen/cuda/EmptyTensor.h>
-#include <c10/cuda/CUDAException.h>
-#include <c10/cuda/CUDAGuard.h>
-#include <torch/library.h>
-
+#include "block_calls.h"
 #include "folding.h"
-#include "kernels/table.h"
+#include "gpu.h"
 #include "reference.h"
 
 namespace warpgemm::ops {
 namespace {
 
-plan::Device describe_device(c10::DeviceIndex index) {
-  const cudaDeviceProp* properties = at::cuda::getDeviceProperties(index);  // cached by PyTorch
-  return {.capability = (10 * properties->major) + properties->minor,
-          .sm_count = properties->multiProcessorCount,
-          .shared_bytes = static_cast<int>(properties->sharedMemPerBlockOptin)};
-}
-
-kernel::Queue current_queue(c10::DeviceIndex index, const plan::Device& device) {
-  return {.device = index, .sm_count = device.sm_count, .stream = c10::cuda::getCurrentCUDAStream(index)};
-}
-
-Tensor allocate(c10::IntArrayRef sizes, at::ScalarType dtype, c10::Device device) {
-  return at::detail::empty_cuda(sizes, dtype, device, std::nullopt);
-}
-
-// Replaces an operand by a copy with vector rows along `major`, and returns the tensor that owns the copy.
-Tensor realign(Matrix& operand, Extent extent, Major major, const Tensor& like, const kernel::Queue& queue) {
-  const Matrix from = major == Major::K ? operand : operand.transposed();
-  if (major == Major::MN) std::swap(extent.rows, extent.columns);
-  if (from.batch_stride == 0) extent.batch = 1;
-  const auto pitch = round_up<std::int64_t>(extent.columns, plan::kRealignedRowBytes / size_of(operand.type));
-  Tensor copy = allocate({extent.batch, extent.rows, pitch}, like.scalar_type(), like.device());
-  const Matrix to{.data = copy.data_ptr(),
-                  .type = operand.type,
-                  .batch_stride = extent.batch > 1 ? extent.rows * pitch : 0,
-                  .row_stride = pitch,
-                  .column_stride = 1};
-  C10_CUDA_CHECK(kernels::realign(from, to, extent, queue));
-  operand = major == Major::K ? to : to.transposed();
-  return copy;
-}
-
-plan::Machine machine_for(const Tensor& tensor, std::span<const plan::Kernel> candidates = kernels::table()) {
-  return {.device = describe_device(tensor.device().index()), .build = kernels::build_targets(), .kernels = candidates};
-}
-
-// Read when the product runs, as cuBLAS's wrappers do. `allowTF32CuBLAS` would raise if the user had mixed PyTorch's
-// old and new settings.
-plan::Request with_tf32_setting(plan::Request request) {
-  const auto precision = at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
-  request.allows_tf32 = precision == at::Float32Precision::TF32 && !at::NoTF32Guard::should_disable_tf32();
-  return request;
-}
-
-// A call with its outputs yet to be allocated, and the plan for it.
-struct Planned {
+// A call as the kernels see it. The Gemm points into the call's tensors.
+struct Product {
   Call call;
+  Gpu gpu;
   Folding folding;
   Gemm gemm;
-  plan::Machine machine;
-  plan::Plan plan;
 
-  Planned(Call given, const plan::Machine& where)
-      : call(std::move(given)),
-        folding(Folding::choose(call)),
-        gemm(describe(call, folding)),
-        machine(where),
-        plan(plan::choose(gemm, machine,
-                          gemm.a.type == DataType::Float32 ? with_tf32_setting(call.request) : call.request)) {
-    TORCH_CHECK_VALUE(plan.outcome != plan::Outcome::Refused, "warpgemm: ", explain().reason);
+  explicit Product(Call given)
+      : call(std::move(given)), gpu(call.a), folding(Folding::choose(call)), gemm(describe(call, folding)) {}
+
+  // A result of the output's shape, for `matrix` to point to; an empty tensor if it is not wanted.
+  Tensor result(Matrix& matrix, at::ScalarType dtype, bool wanted = true) const {
+    if (!wanted) return gpu.allocate({0}, dtype);
+    c10::DimVector sizes(call.a.sizes());
+    sizes.back() = gemm.n;
+    Tensor tensor = gpu.allocate(sizes, dtype);
+    matrix = folding.view(tensor);
+    return tensor;
   }
 
-  [[nodiscard]] plan::Explanation explain() const { return plan::explain(plan, gemm, machine, call.request); }
+  // False if no kernel has this product and epilogue.
+  [[nodiscard]] bool launch() const {
+    const plan::Plan plan = gpu.plan(gemm, call.request);
+    if (plan.outcome == plan::Outcome::NotBuilt) {
+      TORCH_WARN_ONCE("warpgemm: ", plan::explain(plan, gemm, gpu.machine()).reason);
+    }
+    if (plan.kernel != nullptr && gemm.batch > 0 && gemm.m > 0 && gemm.n > 0) gpu.launch(plan, gemm);
+    return plan.kernel != nullptr;
+  }
 };
 
-TensorPair launch(Planned& planned, bool saves) {
-  const Call& call = planned.call;
-  Gemm& gemm = planned.gemm;
-  c10::DimVector sizes(call.a.sizes());
-  sizes.back() = gemm.n;
-  Tensor output = allocate(sizes, call.out_dtype, call.a.device());
-  Tensor preactivation = saves ? allocate(sizes, result_dtype(call.a.scalar_type()), call.a.device()) : Tensor();
-  if (output.numel() == 0) return {output, preactivation};
-  gemm.output = planned.folding.view(output);
-  gemm.preactivation = planned.folding.view(preactivation);
-
-  // The copies may be freed at once: the allocator reuses them only for later work on this stream.
-  const plan::Plan& plan = planned.plan;
-  const kernel::Queue queue = current_queue(call.a.device().index(), planned.machine.device);
-  const Tensor a = plan.realigns_a ? realign(gemm.a, gemm.a_extent(), plan.kernel->major_a, call.a, queue) : Tensor();
-  const Tensor b = plan.realigns_b ? realign(gemm.b, gemm.b_extent(), plan.kernel->major_b, call.b, queue) : Tensor();
-  C10_CUDA_CHECK(kernels::launch(*plan.kernel, gemm, queue));
-  return {output, preactivation};
+// Where ATen runs, it is given any copy that folding has made, which it would make again.
+Tensor gemm(const Call& call) {
+  if (call.a.is_complex()) return reference::gemm(call);
+  Product product(call);
+  const Tensor output = product.result(product.gemm.output, call.out_dtype);
+  return product.launch() ? output : reference::gemm(product.call);
 }
 
-TensorPair run_by_aten(const Call& call, bool saves) {
-  return saves ? reference::gemm_saving(call) : TensorPair(reference::gemm(call), Tensor());
+TensorPair gemm_saving(const Call& call) {
+  if (call.a.is_complex()) return reference::gemm_saving(call);
+  Product product(call);
+  const TensorPair results(product.result(product.gemm.output, call.out_dtype),
+                           product.result(product.gemm.preactivation, result_dtype(call.a.scalar_type())));
+  return product.launch() ? results : reference::gemm_saving(product.call);
 }
 
-TensorPair run(const Call& call, const plan::Machine& machine, bool saves) {
-  if (call.a.is_complex()) return run_by_aten(call, saves);
-  const c10::cuda::CUDAGuard guard(call.a.device());
-  Planned planned(call, machine);
-  if (planned.plan.kernel != nullptr) return launch(planned, saves);
-  if (planned.plan.outcome == plan::Outcome::NotBuilt) {
-    TORCH_WARN_ONCE("warpgemm: ", planned.explain().reason);
-  }
-  return run_by_aten(planned.call, saves);  // with any copy that folding has made, which ATen would make again
+Tensor gemm_pair(const PairCall& call) {
+  Product product(call.first);
+  Call second = call.second;
+  const Gemm other = describe(second, product.folding);
+  product.gemm.a2 = other.a;
+  product.gemm.b2 = other.b;
+  const Tensor output = product.result(product.gemm.output, call.first.out_dtype);
+  return product.launch() ? output : reference::gemm_pair(call);
 }
 
-Tensor gemm(const Call& call) { return std::get<0>(run(call, machine_for(call.a), /*saves=*/false)); }
+// Every leading dimension of a tensor as rows, for a pass.
+Folding rows_of(const Tensor& tensor) { return {tensor.sizes().slice(0, tensor.dim() - 1), 0}; }
 
-TensorPair gemm_saving(const Call& call) { return run(call, machine_for(call.a), /*saves=*/true); }
-
-TensorPair epilogue_backward(BackwardCall call) {
-  const c10::Device where = call.incoming.device();
-  const plan::Device device = describe_device(where.index());
-  if (!plan::loaded_target(device, kernels::build_targets())) {
-    return reference::epilogue_backward(call);
-  }
-
-  const c10::cuda::CUDAGuard guard(where);
-  const c10::DimVector sizes(call.incoming.sizes());
-  const Folding folding(c10::IntArrayRef(sizes).slice(0, sizes.size() - 1), 0);
-  Tensor gradient = allocate(call.wants_gradient ? sizes : c10::DimVector{0}, call.dtype, where);
-  Tensor bias_gradient = allocate({call.wants_bias_gradient ? sizes.back() : 0}, call.dtype, where);
-  const EpilogueGradient problem{
+TensorPair epilogue_backward(const BackwardCall& given) {
+  const Gpu gpu(given.incoming);
+  if (!gpu.has_code()) return reference::epilogue_backward(given);
+  BackwardCall call = given;
+  const c10::IntArrayRef sizes = given.incoming.sizes();
+  const Folding folding = rows_of(call.incoming);
+  Tensor gradient = gpu.allocate(call.wants_gradient ? sizes : c10::IntArrayRef{0}, call.dtype);
+  Tensor bias_gradient = gpu.allocate({call.wants_bias_gradient ? sizes.back() : 0}, call.dtype);
+  gpu.launch(EpilogueGradient{
       .rows = folding.rows(),
       .columns = checked_extent(sizes.back(), "columns"),
       .type = data_type(call.dtype).value_or(DataType::Float64),
@@ -139,32 +85,116 @@ TensorPair epilogue_backward(BackwardCall call) {
       .preactivation = call.activation == Activation::None ? Matrix() : folding.view(call.preactivation),
       .gradient = call.wants_gradient ? folding.view(gradient) : Matrix(),
       .bias_gradient = call.wants_bias_gradient ? Folding({}, 0).view(bias_gradient) : Matrix(),
-      .activation = call.activation};
-  const Tensor scratch = allocate({kernels::scratch_bytes(problem)}, at::kByte, where);
-  C10_CUDA_CHECK(kernels::launch(problem, scratch.data_ptr(), current_queue(where.index(), device)));
+      .activation = call.activation});
   return {gradient, bias_gradient};
+}
+
+TensorPair gemm_summing(const Call& call) {
+  check_can_sum_rows(call);
+  Product product(call);
+  const at::ScalarType dtype = call.a.scalar_type();
+  if (product.gemm.n == 0 || product.gemm.k != call.a.size(1)) {  // the product does not read a
+    const BackwardCall sum{.incoming = call.a.mT(), .dtype = dtype, .wants_bias_gradient = true};
+    return {gemm(call), std::get<1>(epilogue_backward(sum))};
+  }
+  Tensor sums = product.gpu.allocate({product.gemm.m}, dtype);
+  product.gemm.row_sums = Folding({}, 0).view(sums).transposed();
+  const Tensor output = product.result(product.gemm.output, call.out_dtype);
+  return product.launch() ? TensorPair(output, sums) : reference::gemm_summing(product.call);
+}
+
+// Two products at the sums' precision, and a pass.
+TensorTriple gated_by_pass(const GatedCall& call, const Gpu& gpu) {
+  if (!gpu.has_code()) return reference::gated(call);
+  const at::ScalarType dtype = call.gate.out_dtype;
+  const auto sums_and_saved = [&](Call layer) {
+    layer.activation = Activation::None;
+    layer.out_dtype = is_16_bit(dtype) ? at::kFloat : dtype;
+    if (call.saves && is_16_bit(dtype)) return gemm_saving(layer);
+    const Tensor sums = gemm(layer);
+    return TensorPair(sums, call.saves ? sums : gpu.allocate({0}, dtype));
+  };
+  auto [gate, preactivation] = sums_and_saved(call.gate);
+  auto [up, up_preactivation] = sums_and_saved(call.up);
+  Tensor output = gpu.allocate(gate.sizes(), dtype);
+  const Folding folding = rows_of(output);
+  gpu.launch(Finishing{.gemm = {.m = folding.rows(), .n = checked_extent(output.size(-1), "columns"), .output = folding.view(output),
+                                .activation = call.gate.activation, .fusion = Fusion::Gated},
+                       .sums = folding.view(gate), .up_sums = folding.view(up)});
+  return {output, preactivation, up_preactivation};
+}
+
+TensorTriple gated(const GatedCall& call) {
+  Product product(call.gate);
+  Gemm& gemm = product.gemm;
+  Call up = call.up;
+  up.a = product.call.a;
+  const Gemm other = describe(up, product.folding);
+  gemm.fusion = Fusion::Gated;
+  gemm.b2 = other.b;
+  gemm.up_bias = other.bias;
+  const at::ScalarType dtype = call.gate.out_dtype;
+  if (is_16_bit(dtype)) {
+    TensorTriple results(product.result(gemm.output, dtype), product.result(gemm.preactivation, dtype, call.saves),
+                         product.result(gemm.up_preactivation, dtype, call.saves));
+    if (product.launch()) return results;
+  }
+  return gated_by_pass(call, product.gpu);
+}
+
+TensorTriple hidden_backward(const HiddenBackwardCall& given) {
+  const Gpu gpu(given.incoming);
+  if (!gpu.has_code()) return reference::hidden_backward(given);
+  HiddenBackwardCall call = given;
+  const bool is_gated = call.up_preactivation.defined();
+  const auto result = [&](bool wanted) {
+    return gpu.allocate(wanted ? given.preactivation.sizes() : c10::IntArrayRef{0}, call.incoming.scalar_type());
+  };
+  auto [of_gate, of_up, hidden] = TensorTriple(result(true), result(is_gated), result(call.wants_hidden));
+  const auto add_epilogue = [&](Gemm& gemm, const Folding& folding) {
+    gemm.fusion = is_gated ? Fusion::GatedDerivative : Fusion::Derivative;
+    gemm.activation = call.activation;
+    gemm.preactivation = folding.view(call.preactivation);
+    gemm.up_preactivation = folding.view(call.up_preactivation);
+    gemm.output = folding.view(of_gate);
+    if (is_gated) gemm.up_output = folding.view(of_up);
+    if (call.wants_hidden) gemm.hidden = folding.view(hidden);
+  };
+
+  if (call.b.defined()) {
+    Product product(call.product());
+    add_epilogue(product.gemm, product.folding);
+    if (can_stage_epilogue(product.gemm) && product.launch()) return {of_gate, of_up, hidden};
+    call.incoming = gemm(product.call);
+  }
+  const Folding folding = rows_of(of_gate);
+  Finishing pass{.gemm = {.m = folding.rows(), .n = checked_extent(of_gate.size(-1), "columns")}, .sums = folding.view(call.incoming)};
+  add_epilogue(pass.gemm, folding);
+  gpu.launch(pass);
+  return {of_gate, of_up, hidden};
 }
 
 }  // namespace
 
-plan::Explanation explain_on(const Call& call, const plan::Machine& machine) {
-  return Planned(call, machine).explain();
+plan::Explanation explain_on(Call call, const plan::Machine& machine) {
+  Gemm gemm = describe(call, Folding::choose(call));
+  gemm.output.type = data_type(call.out_dtype).value_or(DataType::Float64);
+  const plan::Plan plan = plan::choose(gemm, machine, with_tf32_setting(call.request, gemm));
+  plan::Explanation explanation = plan::explain(plan, gemm, machine, call.request);
+  TORCH_CHECK_VALUE(plan.outcome != plan::Outcome::Refused, "warpgemm: ", explanation.reason);
+  return explanation;
 }
 
-plan::Explanation explain_on_cuda(const Call& call) { return explain_on(call, machine_for(call.a)); }
-
-TensorPair run_kernel(const Call& call, std::size_t index, bool saves) {
-  TORCH_CHECK_VALUE(call.a.is_cuda() && index < kernels::table().size(), "warpgemm: no kernel ", index,
-                    " on this device");
-  Call forced = call;
-  forced.request.op_class = kernels::table()[index].op_class;  // so that one which cannot run is refused
-  return run(forced, machine_for(call.a, kernels::table().subspan(index, 1)), saves);
-}
+plan::Explanation explain_on_cuda(const Call& call) { return explain_on(call, Gpu(call.a).machine()); }
 
 TORCH_LIBRARY_IMPL(warpgemm, CUDA, library) {
-  library.impl("_gemm", TORCH_FN(gemm_kernel<gemm>));
-  library.impl("_gemm_saving", TORCH_FN(gemm_kernel<gemm_saving>));
-  library.impl("_epilogue_backward", TORCH_FN(backward_kernel<epilogue_backward>));
+  kGemm.implement<gemm>(library);
+  kGemmSaving.implement<gemm_saving>(library);
+  kGemmSumming.implement<gemm_summing>(library);
+  kEpilogueBackward.implement<epilogue_backward>(library);
+  kGated.implement<gated>(library);
+  kGemmPair.implement<gemm_pair>(library);
+  kHiddenBackward.implement<hidden_backward>(library);
 }
 
 }  // namespace warpgemm::ops

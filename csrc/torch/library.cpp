@@ -1,12 +1,12 @@
 // The ops' schemas, and the private ops on every device but CUDA.
 //
-// A public op is a composite: it checks its arguments and reduces them to a Call of `_gemm`. Exported programs hold
+// A public op is a composite: it checks its arguments and reduces them to calls of the private ops. Exported programs hold
 // these schemas, the private ones too, so an argument is only ever added, last and with a default.
 #include <torch/library.h>
 
 #include <string>
 
-#include "call.h"
+#include "block_calls.h"
 #include "reference.h"
 
 namespace warpgemm::ops {
@@ -18,12 +18,33 @@ TensorPair meta_gemm_saving(const Call& call) {
   return {meta_gemm(call), call.a.new_empty_symint(call.output_sizes(), result_dtype(call.a.scalar_type()))};
 }
 
+TensorPair meta_gemm_summing(const Call& call) {
+  check_can_sum_rows(call);
+  return {meta_gemm(call), call.a.new_empty_symint({call.a.sym_size(0)})};
+}
+
+// A result that is not wanted is empty.
+Tensor result(const Tensor& like, bool wanted, c10::SymIntArrayRef sizes, at::ScalarType dtype) {
+  return wanted ? like.new_empty_symint(sizes, dtype) : like.new_empty({0}, dtype);
+}
+
 TensorPair meta_epilogue_backward(const BackwardCall& call) {
-  const auto result = [&](bool wanted, c10::SymIntArrayRef sizes) {
-    return wanted ? call.incoming.new_empty_symint(sizes, call.dtype) : call.incoming.new_empty({0}, call.dtype);
-  };
-  return {result(call.wants_gradient, call.incoming.sym_sizes()),
-          result(call.wants_bias_gradient, {call.incoming.sym_size(-1)})};
+  const Tensor& like = call.incoming;
+  return {result(like, call.wants_gradient, like.sym_sizes(), call.dtype),
+          result(like, call.wants_bias_gradient, {like.sym_size(-1)}, call.dtype)};
+}
+
+TensorTriple meta_gated(const GatedCall& call) {
+  const auto saved = [&] { return result(call.gate.a, call.saves, call.gate.output_sizes(), call.gate.out_dtype); };
+  return {meta_gemm(call.gate), saved(), saved()};
+}
+
+Tensor meta_gemm_pair(const PairCall& call) { return meta_gemm(call.first); }
+
+TensorTriple meta_hidden_backward(const HiddenBackwardCall& call) {
+  const Tensor& like = call.preactivation;
+  const auto one = [&](bool wanted) { return result(like, wanted, like.sym_sizes(), like.scalar_type()); };
+  return {one(true), one(call.up_preactivation.defined()), one(call.wants_hidden)};
 }
 
 Tensor activate(const Tensor& x, std::string_view activation) {
@@ -31,34 +52,50 @@ Tensor activate(const Tensor& x, std::string_view activation) {
 }
 
 void register_reference(torch::Library& library) {
-  library.impl("_gemm", TORCH_FN(gemm_kernel<reference::gemm>));
-  library.impl("_gemm_saving", TORCH_FN(gemm_kernel<reference::gemm_saving>));
-  library.impl("_epilogue_backward", TORCH_FN(backward_kernel<reference::epilogue_backward>));
+  kGemm.implement<reference::gemm>(library);
+  kGemmSaving.implement<reference::gemm_saving>(library);
+  kGemmSumming.implement<reference::gemm_summing>(library);
+  kEpilogueBackward.implement<reference::epilogue_backward>(library);
+  kGated.implement<reference::gated>(library);
+  kGemmPair.implement<reference::gemm_pair>(library);
+  kHiddenBackward.implement<reference::hidden_backward>(library);
 }
 
 }  // namespace
 
 TORCH_LIBRARY(warpgemm, library) {
-  library.def(
-      "linear(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None, *, str? activation=None, "
-      "ScalarType? out_dtype=None, int? op_class=None, int? arch=None) -> Tensor",
-      {at::Tag::pt2_compliant_tag});
-  library.def(
-      "gemm(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, *, Scalar alpha=1, Scalar beta=1, "
-      "str? activation=None, ScalarType? out_dtype=None, int? op_class=None, int? arch=None) -> Tensor",
-      {at::Tag::pt2_compliant_tag});
+  // A public op ends with the two modes.
+  const auto define_public = [&](const std::string& start) {
+    library.def((start + ", int? arch=None, bool batch_invariant=False) -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
+  };
+  define_public("linear(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None, *, str? activation=None, "
+      "ScalarType? out_dtype=None, int? op_class=None");
+  define_public("gemm(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, *, Scalar alpha=1, Scalar beta=1, "
+      "str? activation=None, ScalarType? out_dtype=None, int? op_class=None");
+  define_public("gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias=None, Tensor? up_bias=None, *, "
+      "str? activation='silu'");
+  define_public("mlp(Tensor x, Tensor w1, Tensor w2, Tensor? b1=None, Tensor? b2=None, Tensor? residual=None, *, "
+      "str? activation='gelu'");
+  define_public("gated_mlp(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, Tensor? gate_bias=None, "
+      "Tensor? up_bias=None, Tensor? down_bias=None, Tensor? residual=None, *, str? activation='silu'");
 
   // The kernels take any strides, so a compiler need not copy an operand into the layout that it had when traced.
-  const std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
+  const auto define_private = [&](const std::string& start, const char* results) {
+    library.def((start + ", bool batch_invariant=False) -> " + results).c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+  };
   const std::string call =
       "(Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? residual, Scalar alpha, Scalar beta, int activation, "
-      "int out_dtype, int op_class, int arch)";
-  library.def(("_gemm" + call + " -> Tensor").c_str(), tags);
-  library.def(("_gemm_saving" + call + " -> (Tensor, Tensor)").c_str(), tags);
-  library.def(
-      "_epilogue_backward(Tensor incoming, Tensor? preactivation, int activation, int dtype, bool wants_gradient, "
-      "bool wants_bias_gradient) -> (Tensor, Tensor)",
-      tags);
+      "int out_dtype, int op_class, int arch";
+  define_private("_gemm" + call, "Tensor");
+  define_private("_gemm_saving" + call, "(Tensor, Tensor)");
+  define_private("_gemm_summing" + call, "(Tensor, Tensor)");
+  define_private("_epilogue_backward(Tensor incoming, Tensor? preactivation, int activation, int dtype, bool wants_gradient, "
+      "bool wants_bias_gradient", "(Tensor, Tensor)");
+  define_private("_gated(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias, Tensor? up_bias, int activation, "
+      "bool saves, int arch", "(Tensor, Tensor, Tensor)");
+  define_private("_gemm_pair(Tensor a, Tensor b, Tensor a2, Tensor b2, Tensor? residual, int arch", "Tensor");
+  define_private("_hidden_backward(Tensor incoming, Tensor? b, Tensor preactivation, Tensor? up_preactivation, int activation, "
+      "bool wants_hidden, int arch", "(Tensor, Tensor, Tensor)");
 
   // For tensor subclasses, whose product Python leaves to F.linear. It decomposes into ATen's own ops.
   library.def("_activate(Tensor x, str activation) -> Tensor", TORCH_FN(activate));
@@ -73,9 +110,13 @@ TORCH_LIBRARY_IMPL(warpgemm, FuncTorchDynamicLayerFrontMode, library) {
 }
 
 TORCH_LIBRARY_IMPL(warpgemm, Meta, library) {
-  library.impl("_gemm", TORCH_FN(gemm_kernel<meta_gemm>));
-  library.impl("_gemm_saving", TORCH_FN(gemm_kernel<meta_gemm_saving>));
-  library.impl("_epilogue_backward", TORCH_FN(backward_kernel<meta_epilogue_backward>));
+  kGemm.implement<meta_gemm>(library);
+  kGemmSaving.implement<meta_gemm_saving>(library);
+  kGemmSumming.implement<meta_gemm_summing>(library);
+  kEpilogueBackward.implement<meta_epilogue_backward>(library);
+  kGated.implement<meta_gated>(library);
+  kGemmPair.implement<meta_gemm_pair>(library);
+  kHiddenBackward.implement<meta_hidden_backward>(library);
 }
 
 }  // namespace warpgemm::ops

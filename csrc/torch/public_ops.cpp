@@ -6,15 +6,13 @@
 #include <ATen/ops/result_type.h>
 #include <torch/library.h>
 
-#include <atomic>
-
+#include "modes.h"
 #include "reference.h"
 
 namespace warpgemm::ops {
 namespace {
 
-constexpr Names kLinear{.op = "linear", .a = "x", .b = "weight", .c = "bias"};
-constexpr Names kGemm{.op = "gemm", .a = "a", .b = "b", .c = "c"};
+constexpr Names kGemmNames{.op = "gemm"};
 
 // Done by the ops themselves, and not by a wrapper on the Autocast keys alone, since torch.func and `explain` reach
 // them without passing those keys.
@@ -40,30 +38,15 @@ Tensor with_dimension(const Tensor& addend, std::int64_t dimension) {
   return addend.defined() && addend.dim() >= -dimension - 1 ? addend.unsqueeze(dimension) : addend;
 }
 
-// Not thread-local: it must reach the threads that a model's work is handed to.
-std::atomic<std::int64_t> arch_in_use{-1};
-
-plan::Request request_for(std::optional<std::int64_t> op_class, std::optional<std::int64_t> arch, const Names& names) {
-  plan::Request request = decode_request(-1, arch.value_or(arch_in_use.load(std::memory_order_relaxed)));
-  if (op_class) request.op_class = parse_op_class(*op_class, names.op);
-  TORCH_CHECK_VALUE(request.op_class != OpClass::SparseTensorOp, "warpgemm.", names.op,
-                    ": op_class SparseTensorOp cannot multiply dense operands; use TensorOp");
-  return request;
-}
-
 // Complex gradients need conjugates, which ATen's own formulas have.
-Tensor run(const Call& call) { return call.a.is_complex() ? reference::gemm(call) : dispatch_gemm(call); }
+Tensor run(const Call& call) { return call.a.is_complex() ? reference::gemm(call) : dispatch<kGemm>(call); }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
               std::optional<std::string_view> activation, std::optional<at::ScalarType> out_dtype,
-              std::optional<std::int64_t> op_class, std::optional<std::int64_t> arch) {
-  if (!is_dense(x) || !is_dense(weight)) {
-    Tensor y = reference::activate(at::linear(x, weight, bias), parse_activation(activation, kLinear.op));
-    if (residual) y = y.add(*residual);
-    return out_dtype ? y.to(*out_dtype) : y;
-  }
-  const Tensor y = run(linear_call(x, weight, bias, residual, activation, out_dtype, op_class, arch));
-  return weight.dim() == 1 ? y.squeeze(-1) : y;
+              std::optional<std::int64_t> op_class, std::optional<std::int64_t> arch, bool batch_invariant) {
+  return run_linear(x, {.weight = weight, .bias = bias},
+                    {.residual = residual, .activation = parse_activation(activation, "linear"), .out_dtype = out_dtype,
+                     .request = request_for(op_class, arch, batch_invariant, "linear")});
 }
 
 // Expands the batch dimensions of a [..., M, K] and b [..., N, K] to their common shape.
@@ -88,9 +71,9 @@ void broadcast_batches(Call& call) {
 Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias,
             const c10::Scalar& alpha, const c10::Scalar& beta, std::optional<std::string_view> activation,
             std::optional<at::ScalarType> out_dtype, std::optional<std::int64_t> op_class,
-            std::optional<std::int64_t> arch) {
-  check_not_scalar(a, kGemm.a, kGemm);
-  check_not_scalar(b, kGemm.b, kGemm);
+            std::optional<std::int64_t> arch, bool batch_invariant) {
+ check_not_scalar(a, kGemmNames.a, kGemmNames);
+  check_not_scalar(b, kGemmNames.b, kGemmNames);
   TORCH_CHECK_TYPE(is_dense(a) && is_dense(b), "warpgemm.gemm: ", is_dense(a) ? "b" : "a", " must be a dense tensor");
   const c10::SymInt depth = b.sym_size(b.dim() == 1 ? -1 : -2);
   TORCH_CHECK_VALUE(a.sym_size(-1).sym_eq(depth).expect_true(__FILE__, __LINE__), "warpgemm.gemm: a ", a.sym_sizes(),
@@ -101,8 +84,8 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Opt
             .c = autocast(c),
             .alpha = alpha,
             .beta = beta,
-            .activation = parse_activation(activation, kGemm.op),
-            .request = request_for(op_class, arch, kGemm)};
+            .activation = parse_activation(activation, kGemmNames.op),
+            .request = request_for(op_class, arch, batch_invariant, kGemmNames.op)};
   call.bias = as_row(autocast(bias), call.b.sym_size(-2));
   call.out_dtype = out_dtype.value_or(result_dtype(call.a.scalar_type()));
 
@@ -115,7 +98,7 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Opt
     call.c = with_dimension(call.c, -2);
   }
   if (b.dim() > 2) broadcast_batches(call);
-  check(call, kGemm);
+  check(call, kGemmNames);
 
   const Tensor y = run(call);
   if (drops_row) return y.squeeze(-2);
@@ -129,28 +112,45 @@ void register_public_ops(torch::Library& library) {
 
 }  // namespace
 
-void set_arch(std::optional<std::int64_t> arch) { arch_in_use = code_of(decode_request(-1, arch.value_or(-1)).arch); }
+plan::Request request_for(std::optional<std::int64_t> op_class, std::optional<std::int64_t> arch, bool batch_invariant,
+                          std::string_view op) {
+  plan::Request request = request_under_modes(arch, batch_invariant);
+  if (op_class) request.op_class = parse_op_class(*op_class, op);
+  TORCH_CHECK_VALUE(request.op_class != OpClass::SparseTensorOp, "warpgemm.", op,
+                    ": op_class SparseTensorOp cannot multiply dense operands; use TensorOp");
+  return request;
+}
 
-Call linear_call(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
-                 std::optional<std::string_view> activation, std::optional<at::ScalarType> out_dtype,
-                 std::optional<std::int64_t> op_class, std::optional<std::int64_t> arch) {
-  check_not_scalar(x, kLinear.a, kLinear);
-  TORCH_CHECK_VALUE(weight.dim() == 1 || weight.dim() == 2, "warpgemm.linear: weight has shape ", weight.sym_sizes(),
+Tensor run_linear(const Tensor& x, const Layer& layer, const Epilogue& epilogue) {
+  if (!is_dense(x) || !is_dense(layer.weight)) {
+    check_aten_may_run(epilogue.request, "for sparse or nested tensors");
+    Tensor y = reference::activate(at::linear(x, layer.weight, layer.bias), epilogue.activation);
+    if (epilogue.residual) y = y.add(*epilogue.residual);
+    return epilogue.out_dtype ? y.to(*epilogue.out_dtype) : y;
+  }
+  const Tensor y = run(linear_call(x, layer, epilogue));
+  return layer.weight.dim() == 1 ? y.squeeze(-1) : y;
+}
+
+Call linear_call(const Tensor& x, const Layer& layer, const Epilogue& epilogue) {
+  const auto& [weight, bias, names] = layer;
+  check_not_scalar(x, names.a, names);
+  TORCH_CHECK_VALUE(weight.dim() == 1 || weight.dim() == 2, "warpgemm.", names.op, ": ", names.b, " has shape ", weight.sym_sizes(),
                     ", but must be [out_features, in_features] or [in_features]");
 
   // The residual is not autocast: it promotes the result, as the sum does in eager PyTorch.
   Call call{.a = autocast(x),
             .b = weight.dim() == 1 ? autocast(weight).unsqueeze(0) : autocast(weight),
-            .residual = residual.value_or(Tensor()),
-            .activation = parse_activation(activation, kLinear.op),
-            .request = request_for(op_class, arch, kLinear)};
+            .residual = epilogue.residual.value_or(Tensor()),
+            .activation = epilogue.activation,
+            .request = epilogue.request};
   at::ScalarType result = result_dtype(call.a.scalar_type());
   const at::ScalarType other = call.residual.defined() ? call.residual.scalar_type() : result;
   if (other != result && is_real_float(other) && is_real_float(result)) {
     result = at::result_type(call.a, call.residual);
     call.residual = call.residual.to(result);
   }
-  call.out_dtype = out_dtype.value_or(result);
+  call.out_dtype = epilogue.out_dtype.value_or(result);
 
   // F.linear takes any bias that broadcasts to its result. One that is not a row is added as `c`.
   const Tensor addend = autocast(bias);
@@ -160,7 +160,7 @@ Call linear_call(const Tensor& x, const Tensor& weight, const OptionalTensor& bi
     call.c = with_dimension(call.c, -1);
     call.residual = with_dimension(call.residual, -1);
   }
-  check(call, kLinear);
+  check(call, names);
   return call;
 }
 

@@ -7,12 +7,27 @@ namespace warpgemm::ops {
 
 inline bool is_dense(const Tensor& tensor) { return tensor.layout() == at::kStrided && !tensor.is_nested(); }
 
-// The architecture, for the whole process, of public ops that are not given one.
-void set_arch(std::optional<std::int64_t> arch);
+// The arguments of `linear`, besides its input.
+struct Layer {
+  Tensor weight;
+  OptionalTensor bias;
+  Names names = {.op = "linear", .a = "x", .b = "weight", .c = "bias"};
+};
 
-// The Call that `linear` makes for these arguments, under the current autocast state.
-Call linear_call(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
-                 std::optional<std::string_view> activation, std::optional<at::ScalarType> out_dtype,
-                 std::optional<std::int64_t> op_class, std::optional<std::int64_t> arch);
+struct Epilogue {
+  OptionalTensor residual;
+  Activation activation = Activation::None;
+  std::optional<at::ScalarType> out_dtype;
+  plan::Request request;
+};
+
+// A public op's request, under the current modes.
+plan::Request request_for(std::optional<std::int64_t> op_class, std::optional<std::int64_t> arch, bool batch_invariant,
+                          std::string_view op);
+
+// The Call that `linear` makes for dense tensors, under the current autocast state.
+Call linear_call(const Tensor& x, const Layer& layer, const Epilogue& epilogue);
+
+Tensor run_linear(const Tensor& x, const Layer& layer, const Epilogue& epilogue);
 
 }  // namespace warpgemm::ops

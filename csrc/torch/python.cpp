@@ -9,7 +9,9 @@
 #include <vector>
 
 #include "cuda_ops.h"
+#include "gpu.h"
 #include "kernels/table.h"
+#include "modes.h"
 #include "public_ops.h"
 
 namespace warpgemm::ops {
@@ -79,7 +81,9 @@ Explanation explain(const Tensor& x, const Tensor& weight, const OptionalTensor&
   if (has_subclass || !is_dense(x) || !is_dense(weight)) {
     return {.reason = "ATen runs: F.linear handles tensor subclasses, and sparse and nested tensors"};
   }
-  const Call call = linear_call(x, weight, bias, residual, activation, out_dtype, op_class, {});
+  const Call call = linear_call(x, {.weight = weight, .bias = bias},
+                    {.residual = residual, .activation = parse_activation(activation, "linear"), .out_dtype = out_dtype,
+                     .request = request_for(op_class, std::nullopt, false, "linear")});
   if (!x.is_cuda()) return {.reason = "ATen runs: the tensors are on device " + x.device().str() + ", not on a GPU"};
   if (x.is_complex()) return {.reason = "ATen runs: there is no kernel for complex dtypes"};
   return explain_on_cuda(call);
@@ -88,9 +92,9 @@ Explanation explain(const Tensor& x, const Tensor& weight, const OptionalTensor&
 // The plan for `linear` on a described device and build. Only the tensors' sizes, strides and alignment are read.
 Explanation explain_for(const Tensor& x, const Tensor& weight, std::optional<std::string_view> activation,
                         const std::tuple<int, int, int>& device, const std::vector<std::tuple<int, bool>>& build,
-                        std::optional<OpClass> op_class, std::optional<Arch> arch) {
-  Call call = linear_call(x, weight, {}, {}, activation, {}, {}, {});
-  call.request = {.op_class = op_class, .arch = arch};
+                        std::optional<OpClass> op_class, std::optional<Arch> arch, bool batch_invariant) {
+  const Call call = linear_call(x, {.weight = weight}, {.activation = parse_activation(activation, "linear"),
+      .request = {.op_class = op_class, .arch = arch, .batch_invariant = batch_invariant}});
   std::vector<plan::Target> targets;
   targets.reserve(build.size());
   for (const auto& [capability, is_ptx] : build) targets.push_back({.capability = capability, .is_ptx = is_ptx});
@@ -100,14 +104,7 @@ Explanation explain_for(const Tensor& x, const Tensor& weight, std::optional<std
                            .kernels = kernels::table()});
 }
 
-TensorPair run(std::size_t index, const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias,
-               const OptionalTensor& residual, double alpha, double beta, std::optional<std::string_view> activation,
-               std::optional<at::ScalarType> out_dtype, bool saves) {
-  const Call call =
-      decode(a, b, c, bias, residual, alpha, beta, code_of(parse_activation(activation, kPrivateNames.op)),
-             code_of(out_dtype.value_or(result_dtype(a.scalar_type()))), -1, -1);
-  return run_kernel(call, index, saves);
-}
+void force(std::optional<std::size_t> index, int split, int slices) { force_kernel(index, {.split = split, .slices = slices}); }
 
 void bind_table(py::module_& module) {
   py::class_<Kernel>(module, "_Kernel")
@@ -121,6 +118,10 @@ void bind_table(py::module_& module) {
       .def_readonly("arch", &Kernel::arch)
       .def_readonly("takes_transposed_copies", &Kernel::takes_transposed_copies)
       .def_readonly("instruction", &Kernel::instruction)
+      .def_property_readonly("fusion", [](const Kernel& kernel) { return name_of(kernel.fusion); })
+      .def_readonly("can_split", &Kernel::can_split)
+      .def_readonly("can_slice", &Kernel::can_slice)
+      .def_readonly("sums_rows", &Kernel::sums_rows)
       .def_readonly("gathers", &Kernel::gathers)
       .def_readonly("stages", &Kernel::stages)
       .def_readonly("shared_bytes", &Kernel::shared_bytes);
@@ -134,10 +135,8 @@ void bind_table(py::module_& module) {
   using py::literals::operator""_a;
   const py::none none;
   module.def("_explain_for", torch::wrap_pybind_function(explain_for), "x"_a, "weight"_a, "activation"_a = none,
-             py::kw_only(), "device"_a, "build"_a, "op_class"_a = none, "arch"_a = none);
-  module.def("_run_kernel", torch::wrap_pybind_function(run), "index"_a, "a"_a, "b"_a, py::kw_only(), "c"_a = none,
-             "bias"_a = none, "residual"_a = none, "alpha"_a = 1.0, "beta"_a = 1.0, "activation"_a = none,
-             "out_dtype"_a = none, "saves"_a = false);
+             py::kw_only(), "device"_a, "build"_a, "op_class"_a = none, "arch"_a = none, "batch_invariant"_a = false);
+  module.def("_force_kernel", torch::wrap_pybind_function(force), "index"_a, "split"_a = 1, "slices"_a = 1);
 }
 
 }  // namespace
@@ -146,7 +145,7 @@ PYBIND11_MODULE(_C, module) {
   bind_enums(module);
   bind_plan(module);
   bind_table(module);
-  module.def("_set_arch", torch::wrap_pybind_function(set_arch));
+  module.def("_set_modes", torch::wrap_pybind_function(set_modes));
   using py::literals::operator""_a;
   module.def("_explain", torch::wrap_pybind_function(explain), "x"_a, "weight"_a, "bias"_a, "residual"_a,
              "activation"_a, "out_dtype"_a, "op_class"_a, "has_subclass"_a);

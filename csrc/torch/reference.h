@@ -2,7 +2,7 @@
 // GPUs that have no kernel, torch.func, forward-mode AD and double backward.
 #pragma once
 
-#include "call.h"
+#include "block_calls.h"
 
 namespace warpgemm::ops::reference {
 
@@ -10,6 +10,12 @@ Tensor activate(const Tensor& x, Activation activation);
 
 Tensor gemm(const Call& call);
 TensorPair gemm_saving(const Call& call);
+TensorPair gemm_summing(const Call& call);
 TensorPair epilogue_backward(const BackwardCall& call);
+TensorTriple gated(const GatedCall& call);
+Tensor gemm_pair(const PairCall& call);
+TensorTriple hidden_backward(const HiddenBackwardCall& call);
+
+bool is_under_torch_func();
 
 }  // namespace warpgemm::ops::reference

@@ -59,11 +59,19 @@ struct Mbarrier {
 // Makes initialised mbarriers visible to the cluster, at its next sync_cluster.
 WARPGEMM_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-WARPGEMM_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// Every thread of the cluster arrives, and then waits. What it wrote before arriving, the others may read after waiting.
+WARPGEMM_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+WARPGEMM_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+WARPGEMM_DEVICE void sync_cluster() {
+  arrive_in_cluster();
+  wait_for_cluster();
+}
 
 // `id` is from 1 to 15; __syncthreads uses 0.
-WARPGEMM_DEVICE void sync_warpgroup(int id) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kWarpgroupSize) : "memory");
+template <int Count = 1>
+WARPGEMM_DEVICE void sync_warpgroups(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(Count * kWarpgroupSize) : "memory");
 }
 
 // How a kernel waits. The stress test substitutes a policy that dawdles at every `pause` and traps on a wait that

@@ -36,6 +36,14 @@ WARPGEMM_DEVICE SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
 }
 
+// The same place in the shared memory of another block of the cluster.
+template <class Value>
+WARPGEMM_DEVICE const Value* in_block(const Value* own, int rank) {
+  const Value* remote;
+  asm volatile("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(own), "r"(rank));
+  return remote;
+}
+
 WARPGEMM_DEVICE int lane_id() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
 // The lane id, read anew each time: what is computed from it cannot be hoisted out of a loop, to hold registers there.
@@ -43,6 +51,19 @@ WARPGEMM_DEVICE int unhoisted_lane_id() {
   int lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return lane;
+}
+
+// Of a one-dimensional grid, without a division. Launched without clusters, each block is one.
+WARPGEMM_DEVICE int cluster_id() {
+  int id;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(id));
+  return id;
+}
+
+WARPGEMM_DEVICE int cluster_count() {
+  int count;
+  asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
+  return count;
 }
 
 // The SM that the thread is on now. Ids need not be consecutive, and a preempted block may move.
@@ -101,10 +122,13 @@ WARPGEMM_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-// For a grid that may start before the previous one in its stream has finished: waits until that one's writes are
-// visible, then lets the next grid start early in turn. No global memory may be read or written before this.
-WARPGEMM_DEVICE void wait_for_previous_grid() {
+// From Sm90 a grid may start before the previous one in its stream has finished. This waits until that one's writes are
+// visible, then lets the next grid start early in turn. No global memory may be read or written before it, though some
+// may be prefetched into L2, which sees every write.
+WARPGEMM_DEVICE void follow_previous_grid() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 }  // namespace warpgemm::arch

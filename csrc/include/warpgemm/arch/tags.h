@@ -15,12 +15,9 @@ struct Features {
   [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr int capability() const { return static_cast<int>(arch); }
   [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr int shared_bytes() const { return shared_kib * 1024; }
 
-  // Later architectures keep these.
   [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr bool has_dp4a() const { return arch >= Arch::Sm61; }
   [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr bool has_wmma() const { return arch >= Arch::Sm70; }
-  [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr bool has_mma_sync() const {
-    return arch >= Arch::Sm75;
-  }  // with ldmatrix
+  [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr bool has_mma_sync() const { return arch >= Arch::Sm75; }
   [[nodiscard]] WARPGEMM_HOST_DEVICE constexpr bool has_async_copy() const { return arch >= Arch::Sm80; }
 
   // These belong to one architecture alone. Where there is tcgen05, every other instruction is far below its rate.
@@ -53,6 +50,14 @@ constexpr Features features_of(int capability) {
 }
 
 constexpr Features features_of(Arch arch) { return features_of(static_cast<int>(arch)); }
+
+// How many SMs clusters of a size can fill. A cluster lies within one group of SMs, and the groups' sizes vary from chip
+// to chip. Assuming groups of 16 and a tenth lost, instead of asking, gives every H100 the same plans, and the same bits.
+constexpr int sms_in_clusters(int sm_count, int size) {
+  if (size <= 2) return sm_count / size * size;
+  const int usable = sm_count * 10 / 11;
+  return ((usable / 16 * (16 / size)) + (usable % 16 / size)) * size;
+}
 
 template <Arch Value>
 struct Tag {

@@ -10,17 +10,9 @@
 
 namespace warpgemm::arch {
 
-// A matrix as TMA sees it.
-struct TensorMap {
-  CUtensorMap map;
-  int batch_step;  // 0 where one matrix serves the whole batch, else 1
-
-  WARPGEMM_HOST_DEVICE Position box(Position at) const { return {at.batch * batch_step, at.row, at.column}; }
-};
-
 // Describes a matrix with vector rows, to be moved in boxes whose rows, of 64 or 128 bytes, are swizzled. TMA rounds
-// fp32 to tf32 as it loads, which is the only way that wgmma takes it.
-inline cudaError_t encode_tensor_map(TensorMap& to, const Matrix& matrix, Extent extent, int box_rows,
+// fp32 to tf32 as it loads, which is the only way that wgmma takes it. A stride of zero broadcasts.
+inline cudaError_t encode_tensor_map(CUtensorMap& to, const Matrix& matrix, Extent extent, int box_rows,
                                      int box_columns) {
   // Asking the runtime for the driver's function keeps libcuda off the link line, so the library loads without one.
   static const auto encode = [] {
@@ -31,22 +23,21 @@ inline cudaError_t encode_tensor_map(TensorMap& to, const Matrix& matrix, Extent
   if (encode == nullptr) return cudaErrorCallRequiresNewerDriver;
 
   const int element_bytes = size_of(matrix.type);
-  const int batch = matrix.batch_stride == 0 ? 1 : extent.batch;
-  to.batch_step = batch > 1 ? 1 : 0;
+  
   // The driver checks even the stride of a dimension of size one, which may be anything.
   const auto stride_bytes = [&](int size, std::int64_t stride) -> cuuint64_t {
     return size > 1 ? stride * element_bytes : kVectorBytes;
   };
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(extent.columns), static_cast<cuuint64_t>(extent.rows),
-                              static_cast<cuuint64_t>(batch)};
-  const cuuint64_t strides[] = {stride_bytes(extent.rows, matrix.row_stride), stride_bytes(batch, matrix.batch_stride)};
+                              static_cast<cuuint64_t>(extent.batch)};
+  const cuuint64_t strides[] = {stride_bytes(extent.rows, matrix.row_stride), stride_bytes(extent.batch, matrix.batch_stride)};
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_columns), static_cast<cuuint32_t>(box_rows), 1};
   const cuuint32_t element_steps[] = {1, 1, 1};
   const auto pattern = box_columns * element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   const auto bits = element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   const auto type = matrix.type == DataType::Float32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : bits;
   const auto attempt = [&] {
-    return encode(&to.map, type, 3, matrix.data, sizes, strides, box, element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+    return encode(&to, type, 3, matrix.data, sizes, strides, box, element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                   pattern, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
 

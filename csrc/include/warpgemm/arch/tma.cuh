@@ -17,6 +17,19 @@ WARPGEMM_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// How long L2 keeps what a load reads.
+struct CachePolicy {
+  std::uint64_t bits;
+
+  // Data that is read once leaves first, so that it pushes out nothing that is still of use.
+  static WARPGEMM_DEVICE CachePolicy of(bool is_read_once) {
+    std::uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return {is_read_once ? first : normal};
+  }
+};
+
 // The whole box's bytes are counted on `barrier` when they have arrived.
 WARPGEMM_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, Position box, Mbarrier barrier) {
   asm volatile(
@@ -26,14 +39,22 @@ WARPGEMM_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, Position
       : "memory");
 }
 
-// Reads once, and delivers to the same address and barrier in each block of the cluster whose bit is set in `ranks`.
-WARPGEMM_DEVICE void tma_load_multicast(SharedAddress to, const CUtensorMap& map, Position box, Mbarrier barrier,
-                                        std::uint16_t ranks) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+// With several `Blocks`, the whole cluster, this reads once and delivers to the same address and barrier in each.
+template <int Blocks>
+WARPGEMM_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, Position box, Mbarrier barrier, CachePolicy policy) {
+  if constexpr (Blocks == 1) {
+    asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(&map), "r"(box.column), "r"(box.row), "r"(box.batch), "r"(barrier.address), "h"(ranks)
+      "l"(&map), "r"(box.column), "r"(box.row), "r"(box.batch), "r"(barrier.address), "l"(policy.bits)
       : "memory");
+  } else {
+    asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+      "l"(&map), "r"(box.column), "r"(box.row), "r"(box.batch), "r"(barrier.address), "h"(std::uint16_t{(1 << Blocks) - 1}), "l"(policy.bits)
+      : "memory");
+  }
 }
 
 // Brings a box as far as L2.

@@ -9,20 +9,19 @@
 
 namespace warpgemm::arch {
 
-// Tells wgmma where an operand with the 128-byte swizzle lies. Addresses and offsets count units of 16 bytes.
+// Tells wgmma where a swizzled operand lies. Addresses and offsets count units of 16 bytes.
 struct MatrixDescriptor {
-  std::uint32_t low;  // the address in bits 0-13, the distance between panels in bits 16-29
-
-  // 1024 bytes between groups of eight lines, and the code of the 128-byte swizzle.
-  static constexpr std::uint32_t kHigh = 1024 >> 4 | 1U << 30;
+  std::uint32_t low;   // the address in bits 0-13, the distance between panels in bits 16-29
+  std::uint32_t high;  // the distance between groups of eight lines in bits 0-13, the swizzle's code in bits 30-31
 
   // The mask drops the block's rank, which an address carries in its high bits inside a cluster.
-  static WARPGEMM_DEVICE MatrixDescriptor at(SharedAddress start, int panel_bytes) {
-    return {(start & 0x3ffff) >> 4 | static_cast<std::uint32_t>(panel_bytes >> 4) << 16};
+  static WARPGEMM_DEVICE MatrixDescriptor at(SharedAddress start, int panel_bytes, int line_bytes) {
+    return {(start & 0x3ffff) >> 4 | static_cast<std::uint32_t>(panel_bytes >> 4) << 16,
+            8 * line_bytes >> 4 | (line_bytes == 128 ? 1U : 2U) << 30};
   }
 
-  WARPGEMM_DEVICE MatrixDescriptor advanced(int bytes) const { return {low + (bytes >> 4)}; }
-  WARPGEMM_DEVICE std::uint64_t bits() const { return std::uint64_t{kHigh} << 32 | low; }
+  WARPGEMM_DEVICE MatrixDescriptor advanced(int bytes) const { return {low + (bytes >> 4), high}; }
+  WARPGEMM_DEVICE std::uint64_t bits() const { return std::uint64_t{high} << 32 | low; }
 };
 
 // Orders earlier accesses to the accumulators before the wgmma instructions that follow.
@@ -57,10 +56,14 @@ struct Wgmma {
 #define WARPGEMM_BIND_4(s, i) s(sum[i]), s(sum[(i) + 1]), s(sum[(i) + 2]), s(sum[(i) + 3])
 #define WARPGEMM_BIND_16(s, i) \
   WARPGEMM_BIND_4(s, i), WARPGEMM_BIND_4(s, (i) + 4), WARPGEMM_BIND_4(s, (i) + 8), WARPGEMM_BIND_4(s, (i) + 12)
-#define WARPGEMM_SUMS_64(s) WARPGEMM_BIND_16(s, 0), WARPGEMM_BIND_16(s, 16)
-#define WARPGEMM_SUMS_128(s) WARPGEMM_SUMS_64(s), WARPGEMM_BIND_16(s, 32), WARPGEMM_BIND_16(s, 48)
-#define WARPGEMM_SUMS_192(s) WARPGEMM_SUMS_128(s), WARPGEMM_BIND_16(s, 64), WARPGEMM_BIND_16(s, 80)
-#define WARPGEMM_SUMS_256(s) WARPGEMM_SUMS_192(s), WARPGEMM_BIND_16(s, 96), WARPGEMM_BIND_16(s, 112)
+#define WARPGEMM_SUMS_32(s) WARPGEMM_BIND_16(s, 0)
+#define WARPGEMM_SUMS_64(s) WARPGEMM_SUMS_32(s), WARPGEMM_BIND_16(s, 16)
+#define WARPGEMM_SUMS_96(s) WARPGEMM_SUMS_64(s), WARPGEMM_BIND_16(s, 32)
+#define WARPGEMM_SUMS_128(s) WARPGEMM_SUMS_96(s), WARPGEMM_BIND_16(s, 48)
+#define WARPGEMM_SUMS_160(s) WARPGEMM_SUMS_128(s), WARPGEMM_BIND_16(s, 64)
+#define WARPGEMM_SUMS_192(s) WARPGEMM_SUMS_160(s), WARPGEMM_BIND_16(s, 80)
+#define WARPGEMM_SUMS_224(s) WARPGEMM_SUMS_192(s), WARPGEMM_BIND_16(s, 96)
+#define WARPGEMM_SUMS_256(s) WARPGEMM_SUMS_224(s), WARPGEMM_BIND_16(s, 112)
 
 // What follows the flag that says whether to accumulate: signs of A and B, and for 16-bit types whether each is MN-major.
 #define WARPGEMM_TAIL_HALF(transposes) ", 1, 1, " transposes
@@ -90,9 +93,13 @@ struct Wgmma {
   };
 
 #define WARPGEMM_WGMMA_WIDTHS(Element, depth, types, s, Tail)                              \
+  WARPGEMM_WGMMA(Element, depth, types, s, Tail,  32,   "%16, %17",  "%18",   "%19, %20") \
   WARPGEMM_WGMMA(Element, depth, types, s, Tail,  64,   "%32, %33",  "%34",   "%35, %36") \
+  WARPGEMM_WGMMA(Element, depth, types, s, Tail,  96,   "%48, %49",  "%50",   "%51, %52") \
   WARPGEMM_WGMMA(Element, depth, types, s, Tail, 128,   "%64, %65",  "%66",   "%67, %68") \
+  WARPGEMM_WGMMA(Element, depth, types, s, Tail, 160,   "%80, %81",  "%82",   "%83, %84") \
   WARPGEMM_WGMMA(Element, depth, types, s, Tail, 192,   "%96, %97",  "%98",  "%99, %100") \
+  WARPGEMM_WGMMA(Element, depth, types, s, Tail, 224, "%112, %113", "%114", "%115, %116") \
   WARPGEMM_WGMMA(Element, depth, types, s, Tail, 256, "%128, %129", "%130", "%131, %132")
 
 WARPGEMM_WGMMA_WIDTHS(Float16,     16, "f32.f16.f16",   "+f", HALF)

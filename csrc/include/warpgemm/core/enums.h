@@ -52,10 +52,25 @@ enum class MatrixLayout : std::uint8_t { RowMajor, ColumnMajor };
 // Which of an operand's two dimensions is contiguous in memory: K, or the other one (M for A, N for B).
 enum class Major : std::uint8_t { K, MN };
 
-// How a Hopper block's two consumer warpgroups divide its work.
+// What a kernel makes of its sums. `Gemm` gives the formulas.
+enum class Fusion : std::uint8_t { Linear, Gated, Derivative, GatedDerivative };
+
+// Indexed by Fusion.
+inline constexpr std::array<std::string_view, 4> kFusionNames = {"linear", "gated", "derivative", "gated_derivative"};
+
+constexpr std::string_view name_of(Fusion value) { return kFusionNames.at(static_cast<std::size_t>(value)); }
+
+// A gated tile holds a gate's sum and an up sum for each column of the output.
+template <Fusion Kind>
+inline constexpr int kSumsPerOutput = Kind == Fusion::Gated ? 2 : 1;
+
+template <Fusion Kind>
+inline constexpr bool kIsDerivative = Kind == Fusion::Derivative || Kind == Fusion::GatedDerivative;
+
+// How a Hopper block's consumer warpgroups divide its work.
 enum class Schedule : std::uint8_t {
-  SharedTile,  // each takes half the rows of every tile: the largest tiles, but tensor cores idle during the epilogue
-  TakeTurns,   // each takes every other tile: one's epilogue hides behind the other's products
+  SharedTile,  // each takes some rows of every tile: the largest tiles, but tensor cores idle during the epilogue
+  TakeTurns,   // two take every other tile: one's epilogue hides behind the other's products
 };
 
 }  // namespace warpgemm

@@ -27,11 +27,14 @@ WARPGEMM_HOST_DEVICE constexpr int advance_swizzled(int swizzled_origin, int ste
 //
 //   Major::K    one panel of Rows lines; a line holds the 64 k of one row
 //   Major::MN   Rows / 64 panels of 64 lines; a line holds 64 rows at one k
+//
+// An MN-major tile of 96 or 160 rows has panels, and lines, half as wide.
 template <int Rows, Major MajorDimension, int ElementBytes = 2>
 struct OperandLayout {
   static constexpr Major kMajor = MajorDimension;
-  static constexpr int kElementBytes = ElementBytes, kLineBytes = 128, kLineElements = kLineBytes / kElementBytes;
-  static constexpr int kRows = Rows, kDepth = kLineElements, kPitchBytes = kLineBytes;
+  static constexpr int kElementBytes = ElementBytes, kRows = Rows, kDepth = 128 / kElementBytes;
+  static constexpr int kLineBytes = kMajor == Major::K || Rows % kDepth == 0 ? 128 : 64;
+  static constexpr int kLineElements = kLineBytes / kElementBytes, kPitchBytes = kLineBytes;
   static constexpr int kPanelLines = kMajor == Major::K ? Rows : kDepth;
   static constexpr int kPanelBytes = kPanelLines * kLineBytes;
   static constexpr int kBytes = Rows * kDepth * kElementBytes;

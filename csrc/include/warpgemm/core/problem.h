@@ -80,7 +80,15 @@ class Scale {
   int integer_;
 };
 
-// output = activation(alpha * a * b^T + beta * c + bias) + residual, for each matrix of a batch.
+// A product and what is made of it, for each matrix of a batch. With z = preactivation and u = up_preactivation:
+//
+//   Linear           z = alpha * (a b^T + a2 b2^T) + beta * c + bias    output = activation(z) + residual
+//   Gated            z = a b^T + bias,  u = a b2^T + up_bias            output = activation(z) * u
+//   Derivative       reads z          hidden = activation(z)            output = a b^T * activation'(z)
+//   GatedDerivative  reads z and u    hidden = activation(z) * u        output = a b^T * activation'(z) * u
+//                                                                    up_output = a b^T * activation(z)
+//
+// The last two are the way back through a hidden layer, whose gradient a b^T is.
 struct Gemm {
   int batch = 1, m = 0, n = 0, k = 0;
   // Results have the operands' type, except that int8 gives int32, and has no activation.
@@ -92,20 +100,40 @@ struct Gemm {
   Scale alpha, beta;
   Activation activation = Activation::None;
 
+  Fusion fusion = Fusion::Linear;
+  Matrix a2, b2;  // shaped as a and b; in a Linear product, both or neither
+  Matrix up_bias, up_preactivation, up_output;
+  Matrix hidden;    // optional
+  Matrix row_sums;  // optional; m x 1 results: the sum of each row of a, which beside a weight's gradient is the bias's
+
+  // The batch shares one a and one b, and each matrix sums only its share of K. Then row_sums holds sums, not results.
+  bool batch_slices_k = false;
+
+  WARPGEMM_HOST_DEVICE int pairs() const { return a2 ? 2 : 1; }
   Extent a_extent() const { return {batch, m, k}; }
   Extent b_extent() const { return {batch, n, k}; }
   Extent output_extent() const { return {batch, m, n}; }
 };
 
-// Whether TMA can move all that the epilogue reads and writes. It takes 16-bit rows of whole vectors, and one input.
+// Whether TMA can move all that the epilogue reads and writes. It takes 16-bit rows of whole vectors, and one addend.
 inline bool can_stage_epilogue(const Gemm& gemm) {
   const auto can_move = [&](const Matrix& matrix) {
     return !matrix || (matrix.type == gemm.a.type && has_vector_rows(matrix, gemm.output_extent()));
   };
   return size_of(gemm.a.type) == 2 && std::int64_t{gemm.n} * size_of(gemm.a.type) % kVectorBytes == 0 &&
          !(gemm.c && gemm.residual) && can_move(gemm.output) && can_move(gemm.preactivation) && can_move(gemm.c) &&
-         can_move(gemm.residual);
+         can_move(gemm.residual) && can_move(gemm.up_preactivation) && can_move(gemm.up_output) && can_move(gemm.hidden);
 }
+
+// What is left of a Gemm once its sums are in memory, as a pass of its own:
+//
+//   Linear           output = the total of `sums`, which are a batch of slices of K
+//   Gated            `sums` and `up_sums` are z and u, at the sums' precision
+//   the derivatives  `sums` is a b^T, as results
+struct Finishing {
+  Gemm gemm;  // whose operands are not read
+  Matrix sums, up_sums;
+};
 
 // The way back through an activation and a bias, over `rows` x `columns` of one matrix:
 //   gradient = activation'(preactivation) * incoming;  bias_gradient = the sum of gradient's rows.

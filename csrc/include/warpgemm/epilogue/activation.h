@@ -93,6 +93,18 @@ struct Tanh {
   }
 };
 
+// The way back through a hidden value, activation(gate) * up, which is recomputed on the way. Without a gate, up is 1.
+template <class Real>
+struct HiddenGradient {
+  Real of_gate, of_up, hidden;
+};
+
+template <class Functor, class Real>
+WARPGEMM_HOST_DEVICE HiddenGradient<Real> differentiate(Functor functor, Real incoming, Real gate, Real up) {
+  const Real activated = functor.forward(gate);
+  return {.of_gate = functor.backward(gate, incoming * up), .of_up = incoming * activated, .hidden = activated * up};
+}
+
 // Calls `use` with the activation's functor. The element loop goes inside `use`, so that a kernel branches once for
 // many elements, and uniformly. Integer sums have no activation.
 template <class Math, class Use>

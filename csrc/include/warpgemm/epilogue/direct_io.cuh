@@ -25,12 +25,23 @@ class DirectIo {
                  [&](int i, Sum bias) { piece.values[i] = multiply_add(alpha, piece.values[i], bias); });
   }
 
+  WARPGEMM_DEVICE void add_up_bias(Piece& piece, int index) const {
+    read<Result>(gemm_.up_bias, index, [&](int i, Sum bias) { piece.values[i] += bias; });
+  }
+
   WARPGEMM_DEVICE void add_c(Piece& piece, int index) const { add(piece, index, gemm_.c, gemm_.beta.as<Sum>()); }
   WARPGEMM_DEVICE void add_residual(Piece& piece, int index) const { add(piece, index, gemm_.residual, 1); }
 
-  WARPGEMM_DEVICE void store_preactivation(const Piece& piece, int index) const {
-    write<Result>(gemm_.preactivation, index, piece);
+  // Input 0 is the pre-activation, and 1 the up projection's. Values outside the matrix are zero.
+  WARPGEMM_DEVICE void load_saved(Piece& piece, int index, int input) const {
+    piece = {};
+    read<Result>(input == 0 ? gemm_.preactivation : gemm_.up_preactivation, index,
+                 [&](int i, Sum value) { piece.values[i] = value; });
   }
+
+  // `to` is a member of matrices().
+  WARPGEMM_DEVICE const Gemm& matrices() const { return gemm_; }
+  WARPGEMM_DEVICE void store(const Piece& piece, int index, const Matrix& to) const { write<Result>(to, index, piece); }
 
   WARPGEMM_DEVICE void store_output(const Piece& piece, int index) const {
     const Matrix& output = gemm_.output;

@@ -18,31 +18,40 @@ class ShuffledIo : public DirectIo<Element, Walk> {
  public:
   using Direct::Direct;
 
+  WARPGEMM_DEVICE void store(const Piece& piece, int index, const Matrix& to) const {
+    if (!try_vectors(piece, index, to)) Direct::store(piece, index, to);
+  }
+
   WARPGEMM_DEVICE void store_output(const Piece& piece, int index) const {
-    if constexpr (kBytesOf<Element> == 2 && Piece::kRows == 16 && Piece::kBlockStride == 8 &&
-                  Piece::kColumns % kGroupColumns == 0) {
-      const Position at = Walk::position(this->origin_, index);
-      if (takes_vectors(at)) return store_vectors(piece, at);
-    }
-    Direct::store_output(piece, index);
+    if (!try_vectors(piece, index, this->gemm_.output)) Direct::store_output(piece, index);
   }
 
  private:
+  WARPGEMM_DEVICE bool try_vectors(const Piece& piece, int index, const Matrix& to) const {
+    if constexpr (kBytesOf<Element> == 2 && Piece::kRows == 16 && Piece::kBlockStride == 8 &&
+                  Piece::kColumns % kGroupColumns == 0) {
+      if (const Position at = Walk::position(this->origin_, index); takes_vectors(to, at)) {
+        store_vectors(piece, to, at);
+        return true;
+      }
+    }
+    return false;
+  }
+
   // The same for every lane, as the shuffles need.
-  WARPGEMM_DEVICE bool takes_vectors(Position at) const {
+  WARPGEMM_DEVICE bool takes_vectors(const Matrix& output, Position at) const {
     const Gemm& gemm = this->gemm_;
-    const Matrix& output = gemm.output;
     const auto offsets =
         reinterpret_cast<std::uintptr_t>(output.data) | (output.row_stride | output.batch_stride) * sizeof(Element);
     return output.type == ElementTraits<Element>::kType && output.column_stride == 1 && offsets % kVectorBytes == 0 &&
            at.column + Piece::kColumns <= gemm.n && at.row + Piece::kRows <= gemm.m;
   }
 
-  WARPGEMM_DEVICE void store_vectors(const Piece& piece, Position at) const {
+  static WARPGEMM_DEVICE void store_vectors(const Piece& piece, const Matrix& to, Position at) {
     const int lane = arch::lane_id();
 #pragma unroll
     for (int first = 0; first < 4; first += 2) {
-      Element* row = this->gemm_.output.template at<Element>(at.moved(Piece::row(lane, first), lane % 4 * 8));
+      Element* row = to.at<Element>(at.moved(Piece::row(lane, first), lane % 4 * 8));
 #pragma unroll
       for (int group = 0; group < Piece::kColumns / kGroupColumns; ++group) {
         const float* values = &piece.values[group * kGroupValues + first];

@@ -21,15 +21,16 @@ WARPGEMM_HOST_DEVICE void with_constant(int index, Use use) {
   }
 }
 
-// Pieces are PieceColumns of one strip: along the first strip, then along the next.
-template <class AccumulatorType, int PieceColumns>
+// Pieces are PieceColumns of one strip: along the first strip, then along the next. With two `Parts`, the right half
+// of a strip holds a second sum for each column of the left half, and an iteration has a piece of each.
+template <class AccumulatorType, int PieceColumns, int Parts = 1>
 struct StripWalk {
   using Accumulator = AccumulatorType;
   using Piece = warp::Strip<typename Accumulator::Sum, PieceColumns, Accumulator::kBlockStride>;
-  static_assert(Accumulator::kColumns % PieceColumns == 0);
+  static_assert(Accumulator::kColumns % (Parts * PieceColumns) == 0);
 
   static constexpr int kElementsPerAccess = 2, kRowsPerIteration = Piece::kRows;
-  static constexpr int kPiecesPerStrip = Accumulator::kColumns / PieceColumns;
+  static constexpr int kPiecesPerStrip = Accumulator::kColumns / Parts / PieceColumns;
   static constexpr int kIterations = Accumulator::kStrips * kPiecesPerStrip;
   static constexpr int kScratchBytes = 0;
 
@@ -43,13 +44,15 @@ struct StripWalk {
   }
 
   // In place, for an `index` that the compiler knows.
-  static WARPGEMM_HOST_DEVICE Piece& piece(Accumulator& sum, int index) {
-    return reinterpret_cast<Piece*>(&sum.strips[index / kPiecesPerStrip])[index % kPiecesPerStrip];
+  static WARPGEMM_HOST_DEVICE Piece& piece(Accumulator& sum, int index, int part = 0) {
+    auto* pieces = reinterpret_cast<Piece*>(&sum.strips[index / kPiecesPerStrip]);
+    return pieces[part * kPiecesPerStrip + index % kPiecesPerStrip];
   }
 
+  template <int Part = 0>
   static WARPGEMM_HOST_DEVICE void copy_piece(Piece& to, Accumulator& sum, int index, char* /*scratch*/ = nullptr) {
     with_constant<kIterations>(index, [&](auto constant) {
-      for (int i = 0; i < Piece::kValues; ++i) to.values[i] = piece(sum, constant.value).values[i];
+      for (int i = 0; i < Piece::kValues; ++i) to.values[i] = piece(sum, constant.value, Part).values[i];
     });
   }
 };

@@ -61,6 +61,7 @@ struct EpilogueGradientKernel {
   }
 
   static WARPGEMM_DEVICE void run(const Parameters& parameters, char* shared) {
+    arch::follow_previous_grid();
     const EpilogueGradient& problem = parameters.problem;
     const int width = ceil_div(problem.columns, kColumns), thread = static_cast<int>(threadIdx.x);
     const int slab = static_cast<int>(blockIdx.x / width),

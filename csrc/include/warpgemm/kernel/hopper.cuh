@@ -1,106 +1,89 @@
-// The Hopper main loop: persistent and warp-specialised. One thread feeds a ring of stages by TMA; two consumer
-// warpgroups multiply them with wgmma and finish the tiles.
+// The Hopper main loop: persistent and warp-specialised. One thread feeds a ring of stages by TMA; one to three
+// consumer warpgroups multiply them with wgmma and finish the tiles.
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 
-#include "warpgemm/arch/tags.h"
-#include "warpgemm/epilogue/direct_io.cuh"
 #include "warpgemm/epilogue/epilogue.cuh"
-#include "warpgemm/epilogue/staged_io.cuh"
+#include "warpgemm/kernel/hopper_block.cuh"
 #include "warpgemm/kernel/launch.cuh"
-#include "warpgemm/kernel/pipeline.cuh"
-#include "warpgemm/kernel/scheduler.h"
-#include "warpgemm/kernel/tma_loader.cuh"
-#include "warpgemm/warp/wgmma_tile.cuh"
 
 namespace warpgemm::kernel {
 
-// A Config gives:
-//   Tile             a block's M x N; a stage holds 128 bytes of K
-//   Cluster          blocks along M, which share B, or along N, which share A
-//   kSchedule        how the consumers divide the tiles
-//   kStages          the length of the ring
-//   kPieceColumns    the width that the epilogue moves at a time, 32 or 64
-//   kStagingBuffers  how many such pieces each warp can have on their way to or from global memory
-template <class Config, class Element, Major MajorA, Major MajorB, class Activations = epilogue::BuiltIn,
+// hopper_block.cuh says what a Config gives.
+template <class Config, class Element, Major MajorA, Major MajorB, Fusion Kind = Fusion::Linear,
           class Pacing = arch::FullSpeed>
 class HopperGemm {
+  using Block = HopperBlock<Config, Element, MajorA, MajorB, Kind, Pacing>;
   using Tile = typename Config::Tile;
   using Cluster = typename Config::Cluster;
-  static constexpr bool kTakeTurns = Config::kSchedule == Schedule::TakeTurns;
-  static constexpr int kClusterSize = Cluster::kM * Cluster::kN;
-  static constexpr int kConsumers = 2, kConsumerWarps = kConsumers * arch::kWarpgroupWarps;
-  static constexpr int kGroupRows = kTakeTurns ? Tile::kM : Tile::kM / kConsumers;
-  static_assert(Cluster::kM == 1 || Cluster::kN == 1, "a shared tile is multicast to the whole cluster");
-
-  using LayoutA = OperandLayout<Tile::kM, MajorA, kBytesOf<Element>>;
-  using LayoutB = OperandLayout<Tile::kN, MajorB, kBytesOf<Element>>;
-  using LoaderA = TmaLoader<LayoutA, Cluster::kN>;
-  using LoaderB = TmaLoader<LayoutB, Cluster::kM>;
-  using Ring = Pipeline<Config::kStages, kClusterSize, Pacing>;
-  using GroupTile = warp::WgmmaTile<Shape<kGroupRows, Tile::kN>, Element, LayoutA, LayoutB>;
-  using Walk = epilogue::StripWalk<typename GroupTile::Accumulator, Config::kPieceColumns>;
-  using DirectWalk = epilogue::StripWalk<typename GroupTile::Accumulator, 32>;
-  using Io = epilogue::StagedIo<Element, Walk, Config::kStagingBuffers, Pacing>;
-  using Order = TileOrder<Shape<Tile::kM * Cluster::kM, Tile::kN * Cluster::kN>>;
-  static constexpr bool kCanStage = kBytesOf<Element> == 2;
-
-  // The block's 64K registers, as each thread of a role holds them.
-  static constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
-
-  // Shared memory, in this order; the swizzled parts come first, for their alignment.
-  static constexpr int kStageBytes = LayoutA::kBytes + LayoutB::kBytes;
-  static constexpr int kStagingOffset = Config::kStages * kStageBytes;
-  static constexpr int kBiasOffset = kStagingOffset + (kCanStage ? kConsumerWarps * Io::kWarpBytes : 0);
-  static constexpr int kRingOffset = kBiasOffset + kConsumers * Tile::kN * sizeof(float);
-  static constexpr int kTurnsOffset = kRingOffset + Ring::kBarriers * arch::Mbarrier::kBytes;
-  static constexpr int kLoadedOffset = kTurnsOffset + Turns<Pacing>::kBarriers * arch::Mbarrier::kBytes;
-  static constexpr int kLoadedBarriers = kConsumerWarps * Config::kStagingBuffers;
+  using Loader = typename Block::Loader;
+  using Ring = typename Block::Ring;
+  using Accumulator = typename Block::Accumulator;
+  using RowSums = typename Block::RowSums;
+  using Io = typename Block::Io;
+  using Order = typename Block::Order;
+  static constexpr bool kTakeTurns = Block::kTakeTurns;
 
  public:
-  static constexpr int kThreads = (1 + kConsumers) * arch::kWarpgroupSize, kMinBlocks = 1;
-  static constexpr int kDepth = LayoutA::kDepth;
-  static constexpr int kSharedBytes = kLoadedOffset + kLoadedBarriers * arch::Mbarrier::kBytes;
-  static_assert(kSharedBytes <= arch::Sm90::kSharedBytes, "more shared memory than a Hopper block can have");
+  static constexpr int kThreads = Block::kThreads, kMinBlocks = Block::kMinBlocks, kSharedBytes = Block::kSharedBytes;
+  static constexpr int kDepth = Loader::kDepth;
+  static constexpr bool kCanSplit = Block::kCanSplit, kCanSlice = kCanSplit && Kind == Fusion::Linear, kSumsRows = Block::kSumsRows;
 
   struct Parameters {
-    arch::TensorMap a, b;
+    Loader operands;
     epilogue::StagedMatrices staged;
-    Gemm gemm;
     Order order;  // of clusters' tiles
     int steps;    // of K
-    Activations activations;
+    int split;
+    int knobs[3];
+    bool stages_epilogue;
+    Gemm gemm;
   };
 
-  // The operands must have vector rows along MajorA and MajorB.
-  static cudaError_t launch(const Gemm& gemm, const Queue& queue, Activations activations = {}) {
-    if (!Order::can_number(gemm.output_extent())) return cudaErrorInvalidValue;
-    Parameters parameters{.gemm = gemm,
-                          .order = Order(gemm.output_extent(), kBandRows / (Tile::kM * Cluster::kM)),
-                          .steps = ceil_div(gemm.k, kDepth),
-                          .activations = activations};
-    if (parameters.order.count() == 0) return cudaSuccess;
-    if (parameters.steps > 0) {
-      if (const cudaError_t error = LoaderA::encode(parameters.a, gemm.a, gemm.a_extent())) return error;
-      if (const cudaError_t error = LoaderB::encode(parameters.b, gemm.b, gemm.b_extent())) return error;
+  // The operands must have vector rows along MajorA and MajorB, and a derivative must satisfy can_stage_epilogue.
+  // With a `split` of 2 to 8, that many blocks divide the K of each tile.
+  static cudaError_t launch(const Gemm& gemm, const Queue& queue, int split = 1) {
+    Parameters parameters{.order = Order(gemm.output_extent(), knob("BAND", kBandRows) / (Tile::kM * Cluster::kM)),
+                          .steps = gemm.pairs() * ceil_div(gemm.k, kDepth),
+                          .split = split,
+                          .knobs = {knob("PF", Tile::kM <= 64 ? 16 : 3) / Tile::kK, knob("TRIG", 1)},
+                          .stages_epilogue = can_stage_epilogue(gemm),
+                          .gemm = gemm};
+    if (!Order::can_number(gemm.output_extent()) || (split > 1 && !kCanSplit) || (gemm.batch_slices_k && !kCanSlice) ||
+        (kIsDerivative<Kind> && !parameters.stages_epilogue)) {
+      return cudaErrorInvalidValue;
     }
-    if (const cudaError_t error = parameters.staged.template encode<typename Walk::Piece>(gemm)) return error;
-    const int clusters = std::clamp(queue.sm_count / kClusterSize, 1, parameters.order.count());
-    const Grid grid{.blocks = clusters * kClusterSize, .cluster_size = kClusterSize, .starts_early = true};
-    return kernel::launch<HopperGemm>(parameters, grid, queue);
+    const int tiles = parameters.order.count();
+    if (tiles == 0) return cudaSuccess;
+    if (const cudaError_t error = parameters.operands.encode(gemm)) return error;
+    if (parameters.stages_epilogue) {
+      if (const cudaError_t error = parameters.staged.template encode<typename Block::Walk::Piece>(gemm)) return error;
+    }
+    const bool is_persistent = split == 1 && !gemm.batch_slices_k;
+    const int clusters = is_persistent ? std::clamp(arch::sms_in_clusters(queue.sm_count, Block::kSharers) / Block::kSharers, 1, tiles) : tiles;
+    const int size = split * Block::kSharers;
+    return kernel::launch<HopperGemm>(parameters, {.blocks = clusters * size, .cluster_size = size}, queue);
   }
 
   static WARPGEMM_DEVICE void run(const Parameters& parameters, char* shared) {
 #if WARPGEMM_HAS_SM90A
     const int warp = arch::warp_id();
+    const Share share(parameters);
     set_up(parameters, arch::shared_address(shared), warp);
-    if (warp < arch::kWarpgroupWarps) {
-      arch::shrink_registers<kProducerRegisters>();
-      if (warp == 0 && arch::elect_one()) produce(parameters, arch::shared_address(shared));
+    if (warp >= Block::kConsumerWarps) {
+      if constexpr (Block::kMovesRegisters) arch::shrink_registers<Block::kProducerRegisters>();
+      if (warp == Block::kConsumerWarps) {
+        arch::by_one_lane([&] { produce(parameters, share, arch::shared_address(shared)); });
+      }
+      if (share.is_split()) {  // the two barriers of sum_cluster count every thread
+        arch::sync_cluster();
+        arch::sync_cluster();
+      }
     } else {
-      arch::grow_registers<kConsumerRegisters>();
-      consume(parameters, shared, warp - arch::kWarpgroupWarps);
+      if constexpr (Block::kMovesRegisters) arch::grow_registers<Block::kConsumerRegisters>();
+      consume(parameters, share, shared, warp);
     }
 #else
     __trap();
@@ -108,108 +91,142 @@ class HopperGemm {
   }
 
  private:
-  // A cluster takes the tile of its own number, and from there on every one that is a whole grid further.
-  static WARPGEMM_DEVICE int cluster_id() { return static_cast<int>(blockIdx.x / kClusterSize); }
-  static WARPGEMM_DEVICE int cluster_count() { return static_cast<int>(gridDim.x / kClusterSize); }
-  static WARPGEMM_DEVICE int rank() { return static_cast<int>(blockIdx.x % kClusterSize); }
+  // A block's share of the work. Its cluster takes the tile of its own number, and from there on every one that is a
+  // whole grid further.
+  struct Share {
+    int size, cluster, clusters, rank;
+    Steps steps;
 
-  // This block's part of a cluster's tile. It may lie wholly outside the output: the block then multiplies zeros and
-  // stores nothing, but still fetches its share for the others.
-  static WARPGEMM_DEVICE Position block_tile(const Parameters& parameters, int index) {
-    return parameters.order[index].moved(rank() % Cluster::kM * Tile::kM, rank() / Cluster::kM * Tile::kN);
-  }
+    WARPGEMM_DEVICE explicit Share(const Parameters& parameters)
+        : size(kCanSplit ? parameters.split : Block::kSharers),
+          cluster(kCanSplit ? arch::cluster_id() : static_cast<int>(blockIdx.x / size)),
+          clusters(kCanSplit ? arch::cluster_count() : static_cast<int>(gridDim.x / size)),
+          rank(static_cast<int>(blockIdx.x) - cluster * size),
+          steps{0, parameters.steps} {
+      const Gemm& gemm = parameters.gemm;
+      if (kCanSlice && gemm.batch_slices_k) steps = steps.share(parameters.order[cluster].batch, gemm.batch);
+      if (is_split()) steps = steps.share(rank, size);
+    }
+
+    WARPGEMM_DEVICE bool is_split() const { return kCanSplit && size > 1; }
+
+    // This block's part of a cluster's tile. It may lie wholly outside the output: the block then multiplies zeros and
+    // stores nothing, but still fetches its share for the others.
+    WARPGEMM_DEVICE Position tile(const Parameters& parameters, int index) const {
+      if (Block::kSharers == 1) return parameters.order[index];
+      return parameters.order[index].moved(rank % Cluster::kM * Tile::kM, rank / Cluster::kM * Block::kOutputColumns);
+    }
+  };
 
   // Touches no global memory, so it can overlap the end of the previous grid.
   static WARPGEMM_DEVICE void set_up(const Parameters& parameters, arch::SharedAddress shared, int warp) {
     if (warp == 0 && arch::elect_one()) {
-      Ring({shared + kRingOffset}).init(kTakeTurns ? arch::kWarpgroupWarps : kConsumerWarps);
-      Turns<Pacing>::init({shared + kTurnsOffset});
+      Ring({shared + Block::kRingOffset}).init(kTakeTurns ? arch::kWarpgroupWarps : Block::kConsumerWarps);
+      Turns<Pacing>::init({shared + Block::kTurnsOffset});
     } else if (warp == 1 && arch::elect_one()) {
-      for (int i = 0; i < kLoadedBarriers; ++i) arch::Mbarrier{shared + kLoadedOffset}[i].init(1);
+      for (int i = 0; i < Block::kLoadedBarriers; ++i) arch::Mbarrier{shared + Block::kLoadedOffset}[i].init(1);
     } else if (warp == 2 && parameters.steps > 0 && arch::elect_one()) {
-      arch::prefetch_tensor_map(parameters.a.map);
-      arch::prefetch_tensor_map(parameters.b.map);
-      if (parameters.staged.enabled) arch::prefetch_tensor_map(parameters.staged.output.map);
+      parameters.operands.prefetch_maps();
+      if (parameters.stages_epilogue) arch::prefetch_tensor_map(parameters.staged.output);
     }
     arch::fence_barrier_init();
-    kClusterSize > 1 ? arch::sync_cluster() : __syncthreads();
+    Block::kSharers > 1 ? arch::sync_cluster() : __syncthreads();
   }
 
-  static WARPGEMM_DEVICE void produce(const Parameters& parameters, arch::SharedAddress shared) {
-    const Ring ring({shared + kRingOffset});
-    typename Ring::Cursor cursor;
-    for (int index = cluster_id(); index < parameters.order.count(); index += cluster_count()) {
-      const Position tile = block_tile(parameters, index);
-      if (index == cluster_id()) arch::wait_for_previous_grid();
+  // While the previous grid ends, brings the first steps as far as L2. The tiles that share an operand take turns.
+  static WARPGEMM_DEVICE void prefetch(const Parameters& parameters, const Share& share) {
+    const Position tile = share.tile(parameters, share.cluster);
+    const int rows = parameters.order.band_tiles(), columns = parameters.order.columns();
+    const int first = share.steps.first, end = first + min(share.steps.count, parameters.knobs[0]);
 #pragma unroll 1
-      for (int step = 0; step < parameters.steps; ++step, cursor.advance()) {
-        const arch::SharedAddress stage = shared + cursor.stage * kStageBytes;
-        const arch::Mbarrier full = ring.acquire(cursor, kStageBytes);
-        const int k = step * kDepth;
-        LoaderA::load(stage, parameters.a, {tile.batch, tile.row, k}, rank(), full);
+    for (int step = first + tile.row / (Tile::kM * Cluster::kM); step < end; step += rows) parameters.operands.prefetch_b(tile, step, share.rank);
+#pragma unroll 1
+    for (int step = first + tile.column / (Block::kOutputColumns * Cluster::kN); step < end; step += columns) parameters.operands.prefetch_a(tile, step, share.rank);
+  }
+
+  static WARPGEMM_DEVICE void produce(const Parameters& parameters, const Share& share, arch::SharedAddress shared) {
+    const Ring ring({shared + Block::kRingOffset});
+    typename Ring::Cursor cursor;
+    prefetch(parameters, share);
+    for (int index = share.cluster; index < parameters.order.count(); index += share.clusters) {
+      const Position tile = share.tile(parameters, index);
+      if (index == share.cluster) { if (parameters.knobs[1]) arch::follow_previous_grid(); else asm volatile("griddepcontrol.wait;":::"memory"); }  // KNOB
+#pragma unroll 1
+      for (int step = 0; step < share.steps.count; ++step, cursor.advance()) {
+        const arch::Mbarrier full = ring.acquire(cursor, parameters.operands.arriving_bytes());
         Pacing::pause();
-        LoaderB::load(stage + LayoutA::kBytes, parameters.b, {tile.batch, tile.column, k}, rank(), full);
+        parameters.operands.load(shared + cursor.stage * Loader::kBytes, tile, share.steps.first + step, share.rank, full);
       }
     }
     ring.drain(cursor);
   }
 
-  // `warp` counts from the first consumer warp.
-  static WARPGEMM_DEVICE void consume(const Parameters& parameters, char* shared_pointer, int warp) {
+  static WARPGEMM_DEVICE void consume(const Parameters& parameters, const Share& share, char* shared_pointer, int warp) {
+    const Gemm& gemm = parameters.gemm;
     const arch::SharedAddress shared = arch::shared_address(shared_pointer);
-    const int consumer = warp / arch::kWarpgroupWarps, steps = parameters.steps;
-    const int group_row = kTakeTurns ? 0 : consumer * kGroupRows;
-    const int warp_row = group_row + warp % arch::kWarpgroupWarps * Walk::Piece::kRows;
+    const int consumer = warp / arch::kWarpgroupWarps, steps = share.steps.count;
+    const int group_row = kTakeTurns ? 0 : consumer * Block::kGroupRows;
+    const int warp_row = group_row + warp % arch::kWarpgroupWarps * 16;
 
-    const Ring ring({shared + kRingOffset});
-    const GroupTile products(group_row);
-    Turns<Pacing> turns({shared + kTurnsOffset}, consumer);
-    Io io(parameters.gemm, parameters.staged,
-          {.buffers = shared + kStagingOffset + warp * Io::kWarpBytes,
-           .loaded = arch::Mbarrier{shared + kLoadedOffset}[warp * Config::kStagingBuffers],
-           .bias = reinterpret_cast<float*>(shared_pointer + kBiasOffset) + consumer * Tile::kN,
-           .group_barrier = 1 + consumer});
+    // The blocks of a split tile deal its warps' rows out among themselves.
+    const bool has_rows = Block::kFinishingWarps == Block::kConsumerWarps || warp < Block::kFinishingWarps;
+    const bool finishes = has_rows && (!share.is_split() || warp % share.size == share.rank);
+
+    const Ring ring({shared + Block::kRingOffset});
+    const typename Block::GroupTile products(group_row);
+    Turns<Pacing> turns({shared + Block::kTurnsOffset}, consumer);
+    Io io(gemm, parameters.staged,
+          {.buffers = shared + Block::kStagingOffset + warp * Io::kWarpBytes,
+           .loaded = arch::Mbarrier{shared + Block::kLoadedOffset}[warp * Io::kWarpBarriers],
+           .bias = reinterpret_cast<float*>(shared_pointer + Block::kBiasOffset + consumer * Io::kBiasBytes),
+           .group_barrier = 2 + consumer});
 
     // Taking turns, a consumer passes over the other's tiles, and their stages.
     typename Ring::Cursor cursor;
     if (kTakeTurns) cursor.skip(consumer * steps);
-    const int first = cluster_id() + (kTakeTurns ? consumer * cluster_count() : 0);
-    const int stride = cluster_count() * (kTakeTurns ? kConsumers : 1);
+    const int first = share.cluster + (kTakeTurns ? consumer * share.clusters : 0);
+    const int stride = share.clusters * (kTakeTurns ? Block::kConsumers : 1);
 
-    arch::wait_for_previous_grid();
+    asm volatile("griddepcontrol.wait;":::"memory");  // KNOB
     for (int index = first; index < parameters.order.count(); index += stride) {
-      typename GroupTile::Accumulator sum;
+      Accumulator sum;
+      RowSums row_sums;
       Position origin;
       const auto prepare_epilogue = [&] {
-        origin = block_tile(parameters, index).moved(warp_row, 0);
-        if constexpr (kCanStage) {
-          if (parameters.staged.enabled) io.begin_tile(origin);
+        origin = share.tile(parameters, index).moved(warp_row, 0);
+        row_sums.begin_tile(gemm, warp_row, origin.column / Tile::kN, ceil_div(gemm.n, Tile::kN));
+        if constexpr (Block::kCanStage) {
+          if (parameters.stages_epilogue) io.begin_tile(origin, finishes);
         }
       };
       // Starts a step's products, and returns the stage that they read.
       const auto start_step = [&](bool accumulate) {
         const int stage = arch::uniform(cursor.stage);
         ring.wait(cursor);
-        products.start(sum, shared + stage * kStageBytes, shared + stage * kStageBytes + LayoutA::kBytes, accumulate);
+        products.template start<Tile::kK>(sum, shared + stage * Loader::kBytes, accumulate);
         cursor.advance();
         return stage;
       };
 
-      // The epilogue is prepared while the tensor cores are busy: with the other's tile, or with this one's first step.
-      if (kTakeTurns || steps == 0) prepare_epilogue();
+      // The epilogue is prepared while there is something else to wait for: the other's turn, or the first stage of a
+      // kernel that is meant for one wave; else this tile's first products.
+      constexpr bool kPreparesFirst = kTakeTurns || kCanSplit;
+      if (kPreparesFirst || steps == 0) prepare_epilogue();
       if (kTakeTurns) turns.take();
       if (steps == 0) {
         sum = {};
         if (kTakeTurns) turns.pass();
       } else {
         int reading = start_step(false);
-        if (!kTakeTurns) prepare_epilogue();
+        if (!kPreparesFirst) prepare_epilogue();
+        row_sums.add(shared + reading * Loader::kBytes);
 #pragma unroll 1
         for (int step = 1; step < steps; ++step) {
           const int next = start_step(true);
           products.wait_previous();
           ring.release(reading);
           reading = next;
+          row_sums.add(shared + reading * Loader::kBytes);
         }
         if (kTakeTurns) turns.pass();
         products.wait_all(sum);
@@ -217,16 +234,50 @@ class HopperGemm {
       }
       if (kTakeTurns) cursor.skip(steps);
 
-      if constexpr (kCanStage) {
-        if (parameters.staged.enabled) {
-          epilogue::finish_unrolled<Walk>(sum, parameters.gemm, parameters.activations, io);
-          continue;
-        }
-      }
-      const epilogue::DirectIo<Element, DirectWalk> direct(parameters.gemm, origin);
-      epilogue::finish_looped<DirectWalk>(sum, parameters.gemm, parameters.activations, direct);
+      if (share.is_split()) sum_cluster(sum, row_sums, share, shared_pointer + warp * Block::kPartialBytes, has_rows, finishes);
+      if (!finishes) continue;
+      row_sums.store(gemm, origin);
+      finish(sum, parameters, io, origin);
     }
     io.drain();
+    if (share.is_split()) arch::wait_for_cluster();  // no block still reads this one's sums
+  }
+
+  // Leaves the whole tile's sums in the warps that finish them.
+  static WARPGEMM_DEVICE void sum_cluster(Accumulator& sum, RowSums& row_sums, const Share& share, char* buffer,
+                                          bool has_rows, bool finishes) {
+    arch::sync_warpgroups<Block::kConsumers>(1);  // no warp still multiplies the stages
+    Pacing::pause();
+    if (has_rows && !finishes) {
+      ClusterSum own(buffer);
+      own.leave(sum.strips[0].values);
+      if constexpr (kSumsRows) own.leave(row_sums.values);
+    }
+    arch::sync_cluster();
+    Pacing::pause();
+#pragma unroll 1
+    for (int i = 1; i < (finishes ? share.size : 0); ++i) {
+      const int rank = share.rank + i < share.size ? share.rank + i : share.rank + i - share.size;
+      ClusterSum other(buffer);
+      other.take(sum.strips[0].values, rank);
+      if constexpr (kSumsRows) other.take(row_sums.values, rank);
+    }
+    arch::arrive_in_cluster();
+  }
+
+  static WARPGEMM_DEVICE void finish(Accumulator& sum, const Parameters& parameters, Io& io, Position origin) {
+    const epilogue::BuiltIn activations;
+    if constexpr (kIsDerivative<Kind>) {
+      epilogue::finish_unrolled<Kind, typename Block::Walk>(sum, parameters.gemm, activations, io);
+    } else {
+      if constexpr (Block::kCanStage) {
+        if (parameters.stages_epilogue) {
+          return epilogue::finish_unrolled<Kind, typename Block::Walk>(sum, parameters.gemm, activations, io);
+        }
+      }
+      const epilogue::DirectIo<Element, typename Block::DirectWalk> direct(parameters.gemm, origin);
+      epilogue::finish_looped<Kind, typename Block::DirectWalk>(sum, parameters.gemm, activations, direct);
+    }
   }
 };
 

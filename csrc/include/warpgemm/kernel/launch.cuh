@@ -1,4 +1,5 @@
-// Launches a kernel class: one with `Parameters`, `kThreads`, `kMinBlocks`, `kSharedBytes` and a device function `run`.
+// Launches a kernel class: one with `Parameters`, `kThreads`, `kMinBlocks`, `kSharedBytes` and a device function `run`,
+// which calls arch::follow_previous_grid before it touches global memory.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -15,12 +16,14 @@
 #define WARPGEMM_GRID_CONSTANT __grid_constant__
 #endif
 
+#include <cstdlib>
+inline int knob(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }  // KNOB
 namespace warpgemm::kernel {
 
 struct Grid {
   int blocks;
   int cluster_size = 1;
-  bool starts_early = false;  // only for a kernel that calls arch::wait_for_previous_grid
+  
 };
 
 template <class Kernel>
@@ -53,7 +56,7 @@ cudaError_t launch(const typename Kernel::Parameters& parameters, Grid grid, con
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
   }
-  if (grid.starts_early) {
+  if (queue.starts_early && knob("PDL", 1)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

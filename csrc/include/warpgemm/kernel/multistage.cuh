@@ -11,6 +11,7 @@
 #include "warpgemm/kernel/scheduler.h"
 #include "warpgemm/kernel/tile_loader.cuh"
 #include "warpgemm/warp/mma_sync_tile.cuh"
+#include "warpgemm/warp/row_sums.cuh"
 #include "warpgemm/warp/simt_tile.cuh"
 #include "warpgemm/warp/wmma_tile.cuh"
 
@@ -24,7 +25,7 @@ namespace warpgemm::kernel {
 //   kGathers    whether operands are read element by element, with any strides, and not in vectors
 // The Policy (warp::SimtPolicy, WmmaPolicy or MmaSyncPolicy) names the instruction, and with it the element type.
 // `Activations` is epilogue::BuiltIn, or epilogue::Always with a functor of the user's own.
-template <class Config, class Policy, Major MajorA, Major MajorB, class Activations = epilogue::BuiltIn>
+template <class Config, class Policy, Major MajorA, Major MajorB, class Activations = epilogue::BuiltIn, Fusion Kind = Fusion::Linear>
 class MultistageGemm {
   using Tile = typename Config::Tile;
   using WarpShape = typename Config::WarpTile;
@@ -37,24 +38,29 @@ class MultistageGemm {
   using LayoutB = typename Policy::template Layout<Tile::kN, MajorB>;
   using WarpTile = typename Policy::template Tile<WarpShape, LayoutA, LayoutB>;
 
-  // Exact activations are long, so they get narrow pieces.
-  static constexpr int kPieceColumns = kBytesOf<Element> > 2 ? 16 : WarpShape::kN;
+  static constexpr int kWarps = kWarpRows * kWarpColumns, kParts = kSumsPerOutput<Kind>;
+  static_assert(kParts == 1 || kWarpColumns == Policy::Distance::kN, "a warp must hold both sums of a gated output");
+
+  // Exact activations are long, and derivatives hold three pieces at once, so they get narrow ones.
+  static constexpr int kPieceColumns = kBytesOf<Element> > 2 ? 16 : (kIsDerivative<Kind> ? 32 : WarpShape::kN / kParts);
   using Walk = std::conditional_t<Policy::kOpClass == OpClass::WmmaTensorOp,
                                   epilogue::WmmaWalk<WarpShape, typename Instruction::Shape, Element>,
-                                  epilogue::StripWalk<typename WarpTile::Accumulator, kPieceColumns>>;
+                                  epilogue::StripWalk<typename WarpTile::Accumulator, kPieceColumns, kParts>>;
   using Io = epilogue::ShuffledIo<Element, Walk>;
-  using Order = TileOrder<Tile>;
+  using Order = TileOrder<Shape<Tile::kM, Tile::kN / kParts>>;
   static constexpr int kStageBytes = LayoutA::kBytes + LayoutB::kBytes;
   static_assert(kWarpRows % Policy::Distance::kM == 0 && kWarpColumns % Policy::Distance::kN == 0,
                 "interleaved warps must fill the gaps that each leaves");
   static_assert(kStages >= 2 && WarpTile::kSlices % 2 == 0);
-  static_assert(kWarpRows * kWarpColumns * Walk::kScratchBytes <= kStages * kStageBytes,
+  static_assert(kWarps * Walk::kScratchBytes <= kStages * kStageBytes,
                 "the epilogue reuses the stages");
 
  public:
-  static constexpr int kThreads = kWarpRows * kWarpColumns * kWarpSize, kMinBlocks = Config::kMinBlocks;
+  static constexpr int kThreads = kWarps * kWarpSize, kMinBlocks = Config::kMinBlocks;
   static constexpr int kDepth = LayoutA::kDepth;
   static constexpr int kSharedBytes = kStages * kStageBytes;
+  static constexpr bool kCanSplit = false, kCanSlice = Kind == Fusion::Linear;
+  static constexpr bool kSumsRows = MajorA == Major::MN && MajorB == Major::MN && Tile::kM % (16 * kWarps) == 0 && Tile::kM <= 32 * kWarps;
 
   struct Parameters {
     Gemm gemm;
@@ -71,6 +77,7 @@ class MultistageGemm {
 
   static WARPGEMM_DEVICE void run(const Parameters& parameters, char* shared) {
     if constexpr (arch::kCompiled<Policy>.capability() >= Instruction::Architecture::kMinCapability) {
+      arch::follow_previous_grid();
       compute_tile(parameters, shared);
     } else {
       __trap();
@@ -78,29 +85,49 @@ class MultistageGemm {
   }
 
  private:
+  using RowSums = std::conditional_t<kSumsRows, warp::RowSums<Element, LayoutA, Tile::kM / 16 / kWarps, 16 * kWarps>, warp::NoRowSums>;
+
   static WARPGEMM_DEVICE void compute_tile(const Parameters& parameters, char* shared) {
     const Gemm& gemm = parameters.gemm;
     const Position tile = parameters.order[blockIdx.x];
     const int warp = arch::warp_id();
     const Position own = WarpTile::origin(warp % kWarpRows, warp / kWarpRows);
+    const WarpTile products(own.row, own.column, arch::lane_id());
 
-    // With no K, the operands' addresses and strides may be anything.
     typename WarpTile::Accumulator sum{};
-    if (gemm.k > 0) multiply(sum, gemm, tile, WarpTile(own.row, own.column, arch::lane_id()), shared);
-    if (Walk::kScratchBytes > 0) __syncthreads();  // no warp still reads or fills the stages
+    RowSums row_sums;
+    row_sums.begin_tile(gemm, warp * 16, tile.column / Tile::kN, ceil_div(gemm.n, Tile::kN));
+    Steps steps{0, ceil_div(gemm.k, kDepth)};
+    if (gemm.batch_slices_k) steps = steps.share(tile.batch, gemm.batch);
+    const int pairs = steps.count > 0 ? gemm.pairs() : 0;  // with no K, the operands' addresses and strides may be anything
+#pragma unroll 1
+    for (int pair = 0; pair < pairs; ++pair) {
+      multiply(sum, row_sums, gemm, pair, tile, steps, products, shared);
+      if (pair + 1 < pairs || Walk::kScratchBytes > 0) __syncthreads();  // no warp still reads or fills the stages
+    }
+    row_sums.store(gemm, tile.moved(warp * 16, 0));
     const Io io(gemm, tile.moved(own.row, own.column));
-    epilogue::finish_looped<Walk>(sum, gemm, parameters.activations, io, shared + warp * Walk::kScratchBytes);
+    epilogue::finish_looped<Kind, Walk>(sum, gemm, parameters.activations, io, shared + warp * Walk::kScratchBytes);
   }
 
   template <class Layout>
   using Loader = std::conditional_t<Config::kGathers, GatherLoader<Layout, kThreads>, VectorLoader<Layout, kThreads>>;
 
+  static WARPGEMM_DEVICE auto loader_of_b(const Gemm& gemm, int pair, Position first, int depth) {
+    if constexpr (Kind == Fusion::Gated) {
+      using Half = typename Policy::template Layout<Tile::kN / 2, MajorB>;
+      return HalvesLoader<Loader<Half>, Half::kBytes>{{gemm.b, first, gemm.n, depth}, {gemm.b2, first, gemm.n, depth}};
+    } else {
+      return Loader<LayoutB>(pair == 0 ? gemm.b : gemm.b2, first, gemm.n, depth);
+    }
+  }
+
   // Loads run kStages - 1 steps ahead, also past the end of K, where they read nothing and write zeros. That keeps the
   // count of copies in flight constant.
-  static WARPGEMM_DEVICE void multiply(typename WarpTile::Accumulator& sum, const Gemm& gemm, Position tile,
-                                       const WarpTile& products, char* shared) {
-    Loader<LayoutA> loader_a(gemm.a, {tile.batch, tile.row, 0}, gemm.m, gemm.k);
-    Loader<LayoutB> loader_b(gemm.b, {tile.batch, tile.column, 0}, gemm.n, gemm.k);
+  static WARPGEMM_DEVICE void multiply(typename WarpTile::Accumulator& sum, RowSums& row_sums, const Gemm& gemm, int pair, Position tile, Steps steps, const WarpTile& products, char* shared) {
+    const int k = steps.first * kDepth, depth = min(steps.count * kDepth, gemm.k - k);
+    Loader<LayoutA> loader_a(pair == 0 ? gemm.a : gemm.a2, {tile.batch, tile.row, k}, gemm.m, depth);
+    auto loader_b = loader_of_b(gemm, pair, {tile.batch, tile.column, k}, depth);
     const auto wait_for_stage = [] {
       arch::wait_copies<kStages - 2>();
       __syncthreads();
@@ -122,6 +149,7 @@ class MultistageGemm {
 
     int reading = 0, filling = kStages - 1;
     const auto step = [&](auto is_whole) {
+      row_sums.add(arch::shared_address(shared + reading * kStageBytes));
 #pragma unroll
       for (int slice = 0; slice < WarpTile::kSlices; ++slice) {
         if (slice == WarpTile::kSlices - 1) {
@@ -141,12 +169,12 @@ class MultistageGemm {
     };
 
     // A tile away from the edges needs no bounds checks, until its loads near the end of K.
-    const bool is_interior = !Config::kGathers && tile.row + Tile::kM <= gemm.m && tile.column + Tile::kN <= gemm.n;
-    const int whole_steps = is_interior ? max(gemm.k / kDepth - (kStages - 1), 0) : 0;
+    const bool is_interior = !Config::kGathers && tile.row + Tile::kM <= gemm.m && tile.column + Tile::kN / kParts <= gemm.n;
+    const int whole_steps = is_interior ? max(depth / kDepth - (kStages - 1), 0) : 0;
 #pragma unroll 1
     for (int left = whole_steps; left > 0; --left) step(std::true_type{});
 #pragma unroll 1
-    for (int left = ceil_div(gemm.k, kDepth) - whole_steps; left > 0; --left) step(std::false_type{});
+    for (int left = steps.count - whole_steps; left > 0; --left) step(std::false_type{});
     arch::wait_copies<0>();  // nothing may still be writing the block's shared memory when it exits
   }
 };

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "warpgemm/arch/control.cuh"
 #include "warpgemm/kernel/launch.cuh"
 #include "warpgemm/kernel/vector.cuh"
 
@@ -26,6 +27,7 @@ struct Realign {
 
   // A thread moves one vector of a row. Neighbouring threads follow the source's contiguous dimension.
   static WARPGEMM_DEVICE void run(const Parameters& parameters, char* /*shared*/) {
+    arch::follow_previous_grid();
     const Extent extent = parameters.extent;
     const bool transposes = parameters.from.row_stride == 1;
     const int per_row = ceil_div(extent.columns, kVectorElements);

@@ -12,6 +12,17 @@ namespace warpgemm::kernel {
 // The rows of the output in a band: about the side of the square that a large GPU computes at once.
 inline constexpr int kBandRows = 2048;
 
+// A run of steps of K.
+struct Steps {
+  int first, count;
+
+  // One of `parts` nearly equal shares of them; the first ones are the longer.
+  WARPGEMM_HOST_DEVICE Steps share(int part, int parts) const {
+    const int each = count / parts, longer = count - each * parts;
+    return {first + part * each + (part < longer ? part : longer), each + (part < longer ? 1 : 0)};
+  }
+};
+
 // Numbers tiles so that those in flight together form a compact patch, and share their operands through L2. The output
 // is cut into bands of `band_tiles` tiles; the order runs down each column of a band, across the band, and back across
 // the next, which so begins with the part of B that is still cached.
@@ -27,7 +38,7 @@ class TileOrder {
   TileOrder(Extent output, int band_tiles)
       : rows_(ceil_div(output.rows, Tile::kM)),
         columns_(ceil_div(output.columns, Tile::kN)),
-        band_tiles_(band_tiles),
+        band_tiles_(band_tiles > 1 ? band_tiles : 1),
         count_(output.batch * rows_ * columns_) {}
 
   // Whether tile numbers fit an int. They do for any output that fits in memory, unless it is a vast batch of tiny
@@ -38,6 +49,8 @@ class TileOrder {
   }
 
   WARPGEMM_HOST_DEVICE int count() const { return static_cast<int>(count_); }
+  WARPGEMM_HOST_DEVICE int band_tiles() const { return static_cast<int>(band_tiles_ < rows_ ? band_tiles_ : rows_); }
+  WARPGEMM_HOST_DEVICE int columns() const { return static_cast<int>(columns_); }
 
   // The first element of a tile.
   WARPGEMM_HOST_DEVICE Position operator[](unsigned index) const {

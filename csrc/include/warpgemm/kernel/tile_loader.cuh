@@ -23,13 +23,13 @@ class VectorLoader {
   static_assert(kLinesPerPass % 8 == 0, "a thread's lines all have the same swizzle");
 
  public:
-  // `tile` is the batch and first row.
+  // `tile` is the batch, first row and first k; `depth` is how much of K there is from there.
   WARPGEMM_DEVICE VectorLoader(const Matrix& operand, Position tile, int rows, int depth) {
     const int line = static_cast<int>(threadIdx.x / kThreadsPerLine);
     const int along = static_cast<int>(threadIdx.x % kThreadsPerLine) * kElements;
     const int row = kAlongK ? line : along, k = kAlongK ? along : line;
     const std::int64_t line_stride = kAlongK ? operand.row_stride : operand.column_stride;
-    from_ = *operand.at<char[Layout::kElementBytes]>({tile.batch, tile.row + row, k});
+    from_ = *operand.at<char[Layout::kElementBytes]>({tile.batch, tile.row + row, tile.column + k});
     pass_bytes_ = line_stride * (kLinesPerPass * Layout::kElementBytes);
     offset_ = Layout::offset(row, k);
     rows_left_ = rows - tile.row - row;
@@ -73,7 +73,7 @@ class GatherLoader {
  public:
   WARPGEMM_DEVICE GatherLoader(const Matrix& operand, Position tile, int rows, int depth)
       : operand_(operand),
-        from_(operand.at<std::uint16_t>({tile.batch, tile.row + row(), k()})),
+        from_(operand.at<std::uint16_t>({tile.batch, tile.row + row(), tile.column + k()})),
         rows_left_(rows - tile.row - row()),
         depth_left_(depth - k()) {}
 
@@ -100,6 +100,18 @@ class GatherLoader {
   const Matrix& operand_;
   const std::uint16_t* from_;
   int rows_left_, depth_left_;
+};
+
+// A gated tile: half of its rows from the gate, and half from the up weight.
+template <class Loader, int HalfBytes>
+struct HalvesLoader {
+  Loader gate, up;
+
+  template <bool IsWhole>
+  WARPGEMM_DEVICE void load_next(char* tile) {
+    gate.template load_next<IsWhole>(tile);
+    up.template load_next<IsWhole>(tile + HalfBytes);
+  }
 };
 
 }  // namespace warpgemm::kernel

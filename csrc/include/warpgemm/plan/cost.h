@@ -8,6 +8,7 @@
 #include "warpgemm/core/problem.h"
 #include "warpgemm/plan/device.h"
 #include "warpgemm/plan/kernel.h"
+#include "warpgemm/plan/request.h"
 
 namespace warpgemm::plan {
 
@@ -27,7 +28,7 @@ inline std::int64_t tile_count(const Kernel& kernel, const Gemm& gemm) {
   const auto along = [](std::int64_t size, std::int64_t tile, std::int64_t cluster) {
     return round_up(ceil_div(size, tile), cluster);
   };
-  return gemm.batch * along(gemm.m, kernel.tile_m, kernel.cluster_m) * along(gemm.n, kernel.tile_n, kernel.cluster_n);
+  return gemm.batch * along(gemm.m, kernel.tile_m, kernel.cluster_m) * along(gemm.n, kernel.tile_n / (kernel.fusion == Fusion::Gated ? 2 : 1), kernel.cluster_n);
 }
 
 // Of distinct elements: what is broadcast counts once.
@@ -46,11 +47,12 @@ inline double step_cycles(const Kernel& kernel, double busy) {
   return std::max(multiplying + (kCyclesPerFetchedByte * bytes), fetching);
 }
 
-inline double kernel_cycles(const Kernel& kernel, const Gemm& gemm, const Device& device) {
-  const std::int64_t tiles = tile_count(kernel, gemm);
+inline double kernel_cycles(const Kernel& kernel, Division division, const Gemm& gemm, const Device& device) {
+  const int parts = division.split * division.slices;
+  const std::int64_t tiles = tile_count(kernel, gemm) * parts;
   const auto waves = static_cast<double>(ceil_div<std::int64_t>(tiles, device.sm_count));
   const double busy = std::min(static_cast<double>(tiles) / device.sm_count, 1.0);
-  const double main_loop = waves * ceil_div(gemm.k, kernel.tile_k) * step_cycles(kernel, busy);
+  const double main_loop = (parts > 1 ? 3000 : 0) + waves * ceil_div(gemm.pairs() * ceil_div(gemm.k, kernel.tile_k), parts) * step_cycles(kernel, busy);
   const double bytes = operand_bytes(gemm.a, gemm.a_extent()) + operand_bytes(gemm.b, gemm.b_extent());
   const double streaming = bytes / (kMemoryRate * device.sm_count);
 
@@ -64,9 +66,7 @@ inline double kernel_cycles(const Kernel& kernel, const Gemm& gemm, const Device
   return launch + (clustered ? kClusterCycles : 0) + std::max(main_loop, streaming) + exposed;
 }
 
-// One more kernel, which reads and writes the operand.
-inline double realign_cycles(const Matrix& operand, Extent extent, const Device& device) {
-  return kLaunchCycles + (2 * operand_bytes(operand, extent) / (kMemoryRate * device.sm_count));
-}
+// One more kernel, which moves `bytes`.
+inline double pass_cycles(double bytes, const Device& device) { return kLaunchCycles + (bytes / (kMemoryRate * device.sm_count)); }
 
 }  // namespace warpgemm::plan

@@ -21,9 +21,12 @@ inline std::string why_chosen(const Plan& plan, const Gemm& gemm, const Device& 
   if (gemm.batch != 1) text << gemm.batch << " of ";
   text << "M=" << gemm.m << ", N=" << gemm.n << ", K=" << gemm.k << ": " << tiles << (tiles == 1 ? " tile" : " tiles")
        << " on " << device.sm_count << " SMs";
+  if (const int parts = plan.division.split * plan.division.slices; parts > 1) {
+    text << ", each with its K divided among " << parts << " blocks";
+  }
   if (plan.kernel->gathers) text << "; operands are read element by element";
-  if (plan.realigns_a) text << "; the first operand is unaligned or transposed for this kernel, and is copied first";
-  if (plan.realigns_b) text << "; the second operand is unaligned or transposed for this kernel, and is copied first";
+  if (plan.realigns[0]) text << "; the first operand is unaligned or transposed for this kernel, and is copied first";
+  if (plan.realigns[1]) text << "; the second operand is unaligned or transposed for this kernel, and is copied first";
   return text.str();
 }
 

@@ -21,6 +21,7 @@ struct Kernel {
   std::string_view instruction;
   DataType type;
   bool rounds_to_tf32 = false;
+  Fusion fusion = Fusion::Linear;
   Major major_a, major_b;
   bool gathers = false;                  // reads operands of any strides, whatever the majors say
   bool takes_transposed_copies = false;  // built for K-major operands alone, so others are copied to that
@@ -30,6 +31,7 @@ struct Kernel {
   int stages;
   int rate;  // multiply-adds a cycle on one SM
   int shared_bytes = 0;
+  bool can_split = false, can_slice = false, sums_rows = false;
 
   // Such as wgmma_bf16_kk_128x256_2x1_shared.
   [[nodiscard]] std::string name() const {
@@ -39,9 +41,11 @@ struct Kernel {
     text.append("_").append(rounds_to_tf32 ? "tf32" : name_of(type)).append("_");
     text += gathers ? "any" : std::string{letter(major_a, 'm'), letter(major_b, 'n')};
     text += "_" + std::to_string(tile_m) + "x" + std::to_string(tile_n);
-    if (loop == MainLoop::Multistage) return text;
-    text += "_" + std::to_string(cluster_m) + "x" + std::to_string(cluster_n);
-    return text + (schedule == Schedule::TakeTurns ? "_turns" : "_shared");
+    if (loop == MainLoop::Hopper) {
+      text += "_" + std::to_string(cluster_m) + "x" + std::to_string(cluster_n);
+      text += schedule == Schedule::TakeTurns ? "_turns" : "_shared";
+    }
+    return fusion == Fusion::Linear ? text : text.append("_").append(name_of(fusion));
   }
 };
 

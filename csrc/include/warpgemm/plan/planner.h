@@ -1,6 +1,7 @@
 // Chooses the kernel for a problem: a pure function of the problem, the device and what was compiled.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -32,10 +33,22 @@ enum class Outcome : std::uint8_t {
   Slower,    // there is one, but the vendor's library is far faster on this GPU
 };
 
+// One of a product's operands, the second pair included.
+struct Operand {
+  Matrix Gemm::* matrix;
+  bool is_a;
+
+  [[nodiscard]] Extent extent(const Gemm& gemm) const { return is_a ? gemm.a_extent() : gemm.b_extent(); }
+  [[nodiscard]] Major major(const Kernel& kernel) const { return is_a ? kernel.major_a : kernel.major_b; }
+};
+
+inline constexpr std::array<Operand, 4> kOperands = {{{&Gemm::a, true}, {&Gemm::b, false}, {&Gemm::a2, true}, {&Gemm::b2, false}}};
+
 struct Plan {
   Outcome outcome = Outcome::NoKernel;
   const Kernel* kernel = nullptr;
-  bool realigns_a = false, realigns_b = false;  // copied first, to the kernel's major
+  Division division;
+  std::array<bool, kOperands.size()> realigns{};  // copied first, to the kernel's major
   double cycles = 0;                            // estimated
 };
 
@@ -55,6 +68,7 @@ inline bool can_run(const Kernel& kernel, const Device& device, std::optional<Ta
 inline bool satisfies(const Kernel& kernel, const Request& request, const Device& device) {
   if (request.op_class && kernel.op_class != *request.op_class) return false;
   if (kernel.rounds_to_tf32 && !request.allows_tf32 && !request.op_class) return false;
+  if (request.batch_invariant && kernel.gathers) return false;  // so that alignment cannot change the instruction
   if (!request.arch) return true;
   const arch::Features asked = arch::features_of(*request.arch);
   return asked.capability() <= device.capability && has_instructions(asked, kernel) &&
@@ -81,40 +95,76 @@ struct Access {
 };
 
 // Lower is better. The newest instructions that the GPU has win whatever the size, so that a model's precision and
-// kernel family do not change with its batch; the estimate chooses only among those.
-inline int rank(const Kernel& kernel) {
-  if (kernel.op_class == OpClass::Simt) return 3;
-  if (kernel.op_class == OpClass::WmmaTensorOp) return 2;
-  return kernel.arch < Arch::Sm80 ? 1 : 0;
+// kernel family do not change with its batch; the estimate chooses only among those. From Sm80 they compete, unless the
+// request is for batch invariance: kernels with one instruction add each sum's terms in one order.
+inline int rank(const Kernel& kernel, const Request& request) {
+  constexpr int kOfClass = 1000;
+  const int age = request.batch_invariant || kernel.arch < Arch::Sm80 ? static_cast<int>(Arch::Sm120) - static_cast<int>(kernel.arch) : 0;
+  if (kernel.op_class == OpClass::Simt) return (2 * kOfClass) + age;
+  return (kernel.op_class == OpClass::WmmaTensorOp ? kOfClass : 0) + age;
+}
+
+// The second kernel only adds slices up and rounds them.
+inline bool can_slice(const Gemm& gemm) {
+  return gemm.batch == 1 && gemm.fusion == Fusion::Linear && gemm.activation == Activation::None && !gemm.bias && !gemm.c && !gemm.residual &&
+         !gemm.preactivation && !gemm.a2 && gemm.a.type != DataType::Int8;
+}
+
+// Calls `use` with each way to divide K that is worth an estimate: none, and those that still fit one wave. Any of them
+// changes the order of the sum.
+template <class Use>
+void each_division(const Kernel& kernel, const Gemm& gemm, const Device& device, const Request& request, Use use) {
+  const bool slices = kernel.can_slice && can_slice(gemm);
+  if (const std::optional<Division> asked = request.division) {
+    if ((asked->split == 1 || kernel.can_split) && (asked->slices == 1 || slices)) use(*asked);
+    return;
+  }
+  use(Division{});
+  if (request.batch_invariant) return;
+  const std::int64_t tiles = std::max<std::int64_t>(tile_count(kernel, gemm), 1);
+  const int most_parts = gemm.pairs() * ceil_div(gemm.k, kernel.tile_k) / 2;
+  for (int split = 1; split <= std::min(kernel.can_split ? kLargestSplit : 1, most_parts); ++split) {
+    const auto room = static_cast<int>(arch::sms_in_clusters(device.sm_count, split) / split / tiles);
+    if (room == 0) return;
+    if (split > 1) use(Division{.split = split});
+    if (const int count = std::min(room, most_parts / split); slices && split == 1 && count > 1) use(Division{.slices = count});
+  }
 }
 
 inline Plan choose(const Gemm& gemm, const Machine& machine, const Request& request = {}) {
   const Device& device = machine.device;
   const bool forced = request.op_class || request.arch;
-  if (!forced && arch::features_of(device.capability).has_tcgen05()) return {.outcome = Outcome::Slower};
+  if (!forced && !request.batch_invariant && arch::features_of(device.capability).has_tcgen05()) return {.outcome = Outcome::Slower};
 
   const std::optional<Target> loaded = loaded_target(device, machine.build);
-  const Access a = Access::of(gemm.a, gemm.a_extent());
-  const Access b = Access::of(gemm.b, gemm.b_extent());
+  std::array<Access, kOperands.size()> access{};
+  for (std::size_t i = 0; i < access.size(); ++i) access.at(i) = Access::of(gemm.*kOperands.at(i).matrix, kOperands.at(i).extent(gemm));
+
   Plan best{.outcome = forced ? Outcome::Refused : Outcome::NoKernel};
   for (const Kernel& kernel : machine.kernels) {
-    if (kernel.type != gemm.a.type || !satisfies(kernel, request, device)) continue;
-    if (!a.suits(kernel, kernel.major_a) || !b.suits(kernel, kernel.major_b)) continue;
+    if (kernel.type != gemm.a.type || kernel.fusion != gemm.fusion) continue;
+    if (!access[0].suits(kernel, kernel.major_a) || !access[1].suits(kernel, kernel.major_b)) continue;
+    if (!satisfies(kernel, request, device)) continue;
     if (!can_run(kernel, device, loaded)) {
       const Target native{.capability = device.capability, .is_ptx = false};
       if (best.outcome == Outcome::NoKernel && can_run(kernel, device, native)) best.outcome = Outcome::NotBuilt;
       continue;
     }
 
-    Plan plan{.outcome = Outcome::Kernel,
-              .kernel = &kernel,
-              .realigns_a = a.needs_copy(kernel, kernel.major_a),
-              .realigns_b = b.needs_copy(kernel, kernel.major_b),
-              .cycles = kernel_cycles(kernel, gemm, device)};
-    if (plan.realigns_a) plan.cycles += realign_cycles(gemm.a, gemm.a_extent(), device);
-    if (plan.realigns_b) plan.cycles += realign_cycles(gemm.b, gemm.b_extent(), device);
-    if (best.kernel == nullptr || std::pair(rank(kernel), plan.cycles) < std::pair(rank(*best.kernel), best.cycles))
-      best = plan;
+    Plan plan{.outcome = Outcome::Kernel, .kernel = &kernel};
+    double other_passes = gemm.row_sums && !kernel.sums_rows ? pass_cycles(operand_bytes(gemm.a, gemm.a_extent()), device) : 0;
+    for (std::size_t i = 0; i < access.size(); ++i) {
+      const Operand& operand = kOperands.at(i);
+      const Matrix& matrix = gemm.*operand.matrix;
+      plan.realigns.at(i) = (i < 2 || matrix) && access.at(i).needs_copy(kernel, operand.major(kernel));
+      if (plan.realigns.at(i)) other_passes += pass_cycles(2 * operand_bytes(matrix, operand.extent(gemm)), device);
+    }
+    each_division(kernel, gemm, device, request, [&](Division division) {
+      plan.division = division;
+      plan.cycles = other_passes + kernel_cycles(kernel, division, gemm, device);
+      const auto order = [&](const Plan& of) { return std::pair(rank(*of.kernel, request), of.cycles); };
+      if (best.kernel == nullptr || order(plan) < order(best)) best = plan;
+    });
   }
   return best;
 }

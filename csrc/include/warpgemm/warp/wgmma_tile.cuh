@@ -22,19 +22,22 @@ class WgmmaTile {
   // `row` places the warpgroup in the block's tile.
   WARPGEMM_DEVICE explicit WgmmaTile(int row) : offset_a_(row / InstructionShape::kM * kStripBytes) {}
 
-  // Starts the products of one stage, as one group. Unless `accumulate`, they overwrite the sums.
-  WARPGEMM_DEVICE void start(Accumulator& sum, arch::SharedAddress a, arch::SharedAddress b, bool accumulate) const {
-    const auto tile_a = arch::MatrixDescriptor::at(a + offset_a_, panel_bytes<LayoutA>());
-    const auto tile_b = arch::MatrixDescriptor::at(b, panel_bytes<LayoutB>());
+  // Starts the products of one stage, as one group. Unless `accumulate`, they overwrite the sums. A stage is A's tile and
+  // then B's, `Repeats` times over.
+  template <int Repeats>
+  WARPGEMM_DEVICE void start(Accumulator& sum, arch::SharedAddress stage, bool accumulate) const {
+    const auto tile_a = arch::MatrixDescriptor::at(stage + offset_a_, panel_bytes<LayoutA>(), LayoutA::kLineBytes);
+    const auto tile_b = arch::MatrixDescriptor::at(stage + LayoutA::kBytes, panel_bytes<LayoutB>(), LayoutB::kLineBytes);
     arch::wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < LayoutA::kDepth; k += InstructionShape::kK) {
+    for (int depth = 0; depth < Repeats * LayoutA::kDepth; depth += InstructionShape::kK) {
+      const int repeat = depth / LayoutA::kDepth * (LayoutA::kBytes + LayoutB::kBytes), k = depth % LayoutA::kDepth;
 #pragma unroll
       for (int i = 0; i < Accumulator::kStrips; ++i) {
         // The hardware applies the swizzle to the address that it computes, so descriptors move without it.
         Instruction::template issue<LayoutA::kMajor, LayoutB::kMajor>(
-            sum.strips[i].values, tile_a.advanced(i * kStripBytes + LayoutA::unswizzled(0, k)),
-            tile_b.advanced(LayoutB::unswizzled(0, k)), accumulate || k > 0);
+            sum.strips[i].values, tile_a.advanced(repeat + i * kStripBytes + LayoutA::unswizzled(0, k)),
+            tile_b.advanced(repeat + LayoutB::unswizzled(0, k)), accumulate || depth > 0);
       }
     }
     arch::wgmma_commit();

@@ -1,0 +1,124 @@
+"""Times every Hopper kernel, and every way to divide K, on many shapes: the data that `benchmarks.fit` needs."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from benchmarks.measure import call_on_each, sets_to_exceed_l2
+from benchmarks.suites import GELU, LAYERS, LONG, ROWS, SWIGLU
+from warpgemm import _C
+from warpgemm._timing import Work, captured, race
+
+# The model is fitted to the benchmark's layers and a few more. It is checked on other layers at other batch sizes:
+# those of Qwen2.5-1.5B, Gemma-2B, GPT-2 medium, Phi-3 and T5-small.
+FITTED_LAYERS = [*LAYERS, (768, 768), (1536, 576), (8192, 2048), (2048, 8192)]
+FITTED_ROWS = [m for rows in ROWS.values() for m in rows if m != 1]
+HELD_OUT_LAYERS = [(8960, 1536), (1536, 8960), (2560, 2048), (1024, 4096), (9216, 3072), (2048, 512)]
+HELD_OUT_ROWS = [4, 40, 200, 384, 1500, 6000]
+
+# A candidate estimated at more than this many times the best is not timed.
+PRUNED_BEYOND = 1.6
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One product of a layer (M, N, K), as `_C._estimates` names it."""
+
+    work: str
+    m: int
+    n: int
+    k: int
+    is_held_out: bool = False
+
+
+def problems() -> Iterator[Problem]:
+    """The three products of each layer, and the fused ones of feed-forward blocks."""
+    for layers, rows, is_held_out in [(FITTED_LAYERS, FITTED_ROWS, False), (HELD_OUT_LAYERS, HELD_OUT_ROWS, True)]:
+        for n, k in layers:
+            for m in rows:
+                fused = ("gelu", "gated", "derivative", "gated_derivative") if n > k and m in rows[::2] else ()
+                for work in ("forward", "input gradient", "weight gradient", *fused):
+                    yield Problem(work, m, n, k, is_held_out)
+    yield from (Problem("weight gradient", *size) for size in LONG + GELU)
+    yield from (Problem(work, *size) for size in GELU for work in ("gelu", "derivative"))
+    yield from (Problem(work, *size) for size in SWIGLU for work in ("gated", "gated_derivative"))
+
+
+def _call(problem: Problem) -> tuple[Callable[..., Tensor], list[tuple[int, ...]]]:
+    """The problem as a function, and the shapes of its operands."""
+    m, n, k = problem.m, problem.n, problem.k
+    ops, gelu, silu = torch.ops.warpgemm, 3, 6
+    calls: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
+        "forward": (ops.linear, [(m, k), (n, k)]),
+        "input gradient": (ops.gemm, [(m, n), (n, k)]),
+        "weight gradient": (lambda dy, x: ops.gemm(dy.T, x), [(m, n), (m, k)]),
+        "gelu": (partial(ops.linear, activation="gelu"), [(m, k), (n, k), (n,)]),
+        "gated": (ops.gated_linear, [(m, k), (n, k), (n, k)]),
+        "derivative": (lambda dy, w, z: ops._hidden_backward(dy, w.T, z, None, gelu, True, -1), [(m, k), (k, n), (m, n)]),
+        "gated_derivative": (lambda dy, w, z, u: ops._hidden_backward(dy, w.T, z, u, silu, True, -1), [(m, k), (k, n), (m, n), (m, n)]),
+    }
+    return calls[problem.work]
+
+
+def operand_sets(problem: Problem, noise: Tensor) -> list[list[Tensor]]:
+    """Consecutive views of `noise`, which saves filling new tensors for every problem."""
+    shapes = _call(problem)[1]
+    sizes = [torch.Size(shape).numel() for shape in shapes]
+    count = min(sets_to_exceed_l2(2 * sum(sizes)), 64)
+    parts = noise[: count * sum(sizes)].view(count, -1).split(sizes, dim=1)
+    return [[part[number].view(shape) for part, shape in zip(parts, shapes, strict=True)] for number in range(count)]
+
+
+def forced(problem: Problem, sets: list[list[Tensor]], choice: tuple[int, int, int], pool: tuple[int, int]) -> Work:
+    """A graph of the problem on one (kernel, split, slices)."""
+    _C._force_kernel(*choice)
+    try:
+        return captured(partial(call_on_each, _call(problem)[0], sets), pool)
+    finally:
+        _C._force_kernel(None)
+
+
+def measure(problem: Problem, noise: Tensor, sm_count: int) -> list[tuple[str, int, int, float]]:
+    """The kernel, split, slices and microseconds of each candidate."""
+    estimates = _C._estimates(problem.work, problem.m, problem.n, problem.k, sm_count, {})
+    choices = [choice for choice, cycles in estimates.items() if cycles <= PRUNED_BEYOND * min(estimates.values())]
+    sets, pool, kernels = operand_sets(problem, noise), torch.cuda.graph_pool_handle(), _C._kernels()
+    seconds = race({str(choice): forced(problem, sets, choice, pool) for choice in choices}, rounds=3)
+    return [(kernels[choice[0]].name, *choice[1:], seconds[str(choice)] * 1e6 / len(sets)) for choice in choices]
+
+
+def main() -> None:
+    """What has been measured is written even if the run is interrupted."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
+    parser.add_argument("out", type=Path, help="the JSON file to write")
+    options = parser.parse_args()
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+        sys.exit("the sweep needs a Hopper GPU, and none was found")
+    try:
+        out = options.out.open("w", encoding="utf-8")
+    except OSError as error:
+        parser.error(f"out: {error}")
+
+    sm_count = torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
+    noise = torch.empty(2**30, device="cuda", dtype=torch.bfloat16).normal_(0, 0.2)
+    rows = []
+    try:
+        for problem in dict.fromkeys(problems()):
+            rows.append({**asdict(problem), "timings": measure(problem, noise, sm_count)})
+            if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] / 4:
+                torch.cuda.empty_cache()  # the allocator cannot do so itself during a capture
+    finally:
+        with out:
+            json.dump({"gpu": torch.cuda.get_device_name(), "sm_count": sm_count, "problems": rows}, out)
+        print(f"{len(rows)} problems written to {options.out}")
+
+
+if __name__ == "__main__":
+    main()

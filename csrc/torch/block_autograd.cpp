@@ -1,0 +1,133 @@
+// The block is two autograd nodes, cut at the pre-activations:
+//
+//   x --[ Expand ]--> z, u --[ Contract: activation(z) * u, then the down layer ]--> y
+//
+// Forward, Expand's kernel also makes the hidden values, and hands them to Contract outside the graph. Backward,
+// Contract's first product applies the derivative in its epilogue, and makes the hidden values anew for the down
+// weight's gradient. Each node saves only its own inputs, so higher derivatives need nothing special.
+#include "block_autograd.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include "autograd.h"
+#include "block_calls.h"
+
+namespace warpgemm::ops {
+namespace {
+
+struct Expand : torch::autograd::Function<Expand> {
+  static constexpr bool is_traceable = true;  // NOLINT(readability-identifier-naming): PyTorch's name
+
+  enum Input : std::uint8_t { kX, kGate, kGateBias, kUp, kUpBias, kLayers, kPassesInput, kHidden, kInputs };
+
+  // Returns z; u, if gated; and x, if it is to be passed on.
+  static variable_list forward(AutogradContext* context, const Tensor& x, const Tensor& gate,
+                               const OptionalTensor& /*gate_bias*/, const OptionalTensor& /*up*/,
+                               const OptionalTensor& /*up_bias*/, const Expansion& layers, bool passes_input, Tensor* hidden) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const GatedCall call{.gate = layers.gate, .up = layers.up.value_or(Call{}), .saves = true};
+    variable_list outputs(layers.up ? 2 : 1);
+    if (layers.up) {
+      std::tie(*hidden, outputs[0], outputs[1]) = dispatch<kGated>(call);
+      ProductGradients::save(call.up, *context, "up");
+    } else {
+      std::tie(*hidden, outputs[0]) = dispatch<kGemmSaving>(call.gate);
+    }
+    if (passes_input) outputs.push_back(x);
+
+    const Tensor& up = call.up.b;
+    const bool trains_weight = gate.requires_grad() || (up.defined() && up.requires_grad());
+    context->save_for_backward({trains_weight ? x : Tensor(), x.requires_grad() ? gate : Tensor(), x.requires_grad() ? up : Tensor()});
+    save_presence(call.tensors(), *context);
+    ProductGradients::save(call.gate, *context);
+    return outputs;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& incoming) {
+    const auto wanted = [&](Input input) { return is_wanted(*context, input); };
+    const variable_list saved = context->get_saved_variables();
+    const bool is_gated = context->saved_data.count("up") != 0;
+    const ProductGradients gate(*context);
+    const ProductGradients up(*context, is_gated ? "up" : "product");
+
+    variable_list gradients(kInputs);
+    if (wanted(kX)) {
+      Call call = gate.call_for_a(incoming[0], saved[1]);
+      if (incoming.size() > (is_gated ? 2U : 1U)) call.residual = incoming.back();
+      gradients[kX] = is_gated ? dispatch<kGemmPair>(PairCall{.first = call, .second = up.call_for_a(incoming[1], saved[2])}) : dispatch<kGemm>(call);
+    }
+    std::tie(gradients[kGate], gradients[kGateBias]) = gate.of_b_and_bias(incoming[0], saved[0], wanted(kGate), wanted(kGateBias));
+    if (is_gated) {
+      std::tie(gradients[kUp], gradients[kUpBias]) = up.of_b_and_bias(incoming[1], saved[0], wanted(kUp), wanted(kUpBias));
+    }
+    return gradients;
+  }
+};
+
+struct Contract : torch::autograd::Function<Contract> {
+  static constexpr bool is_traceable = true;  // NOLINT(readability-identifier-naming): PyTorch's name
+
+  enum Input : std::uint8_t { kZ, kU, kDown, kDownBias, kResidual, kGate, kCall, kInputs };
+
+  // Without a down layer, `down` holds only the hidden values.
+  static Tensor forward(AutogradContext* context, const Tensor& z, const OptionalTensor& u,
+                        const OptionalTensor& weight, const OptionalTensor& /*bias*/, const OptionalTensor& /*residual*/,
+                        const Call& gate, const Call& down) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const Tensor up = u.value_or(Tensor());
+    context->save_for_backward({z, up, down.b});
+    save_presence(std::array{&z, &up, &down.b, &down.bias, &down.residual}, *context);
+    ProductGradients::save(gate, *context, "gate");
+    if (!weight) return down.a;
+    ProductGradients::save(down, *context);
+    return dispatch<kGemm>(down);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& incoming) {
+    const auto wanted = [&](Input input) { return is_wanted(*context, input); };
+    const variable_list saved = context->get_saved_variables();
+    const ProductGradients gate(*context, "gate");
+    const Tensor& weight = saved[2];
+
+    variable_list gradients(kInputs);
+    if (wanted(kResidual)) gradients[kResidual] = incoming[0];
+    Tensor gradient = incoming[0];
+    if (gradient.scalar_type() != gate.dtype()) {  // an fp32 residual has promoted the output
+      const BackwardCall rounding{.incoming = gradient, .dtype = gate.dtype(), .wants_gradient = true};
+      gradient = std::get<0>(dispatch<kEpilogueBackward>(rounding));
+    }
+
+    const auto [of_z, of_u, hidden] = dispatch<kHiddenBackward>(HiddenBackwardCall{.incoming = gradient,
+        .b = weight.defined() ? weight.mT() : Tensor(), .preactivation = saved[0], .up_preactivation = saved[1],
+        .activation = gate.activation(), .wants_hidden = wanted(kDown), .request = gate.request()});
+    gradients[kZ] = of_z;
+    if (saved[1].defined()) gradients[kU] = of_u;
+    if (weight.defined()) {
+      std::tie(gradients[kDown], gradients[kDownBias]) = ProductGradients(*context).of_b_and_bias(gradient, hidden, wanted(kDown), wanted(kDownBias));
+    }
+    return gradients;
+  }
+};
+
+}  // namespace
+
+Expanded train_expansion(const Expansion& layers, bool passes_input) {
+  const Call& gate = layers.gate;
+  const Call up = layers.up.value_or(Call{});
+  Expanded expanded;
+  const variable_list outputs = Expand::apply(gate.a, gate.b, if_defined(gate.bias), if_defined(up.b),
+                                              if_defined(up.bias), layers, passes_input, &expanded.hidden);
+  expanded.preactivation = outputs[0];
+  if (layers.up) expanded.up_preactivation = outputs[1];
+  if (passes_input) expanded.input = outputs.back();
+  return expanded;
+}
+
+Tensor train_contraction(const Expansion& layers, const Expanded& expanded, const std::optional<Call>& down) {
+  const Call call = down.value_or(Call{.a = expanded.hidden});
+  const Tensor& residual = expanded.input.defined() ? expanded.input : call.residual;
+  return Contract::apply(expanded.preactivation, if_defined(expanded.up_preactivation), if_defined(call.b),
+                         if_defined(call.bias), if_defined(residual), layers.gate, call);
+}
+
+}  // namespace warpgemm::ops

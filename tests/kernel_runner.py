@@ -1,0 +1,101 @@
+"""Runs the private ops on one kernel of the table, whatever the planner would choose."""
+
+import contextlib
+
+import pytest
+import torch
+from oracle import ACTIVATIONS, among_nans, assert_within, expect, randn
+
+from warpgemm import _C
+
+# As the private ops take them.
+ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
+DTYPE_CODES = {torch.int32: 3, torch.half: 5, torch.float: 6, torch.double: 7, torch.bfloat16: 15}
+
+DTYPES = {
+    "fp16": torch.half,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float,
+    "tf32": torch.float,
+    "fp64": torch.double,
+    "int8": torch.int8,
+}
+
+
+class Runner:
+    def __init__(self, index):
+        self.index, self.kernel = index, _C._kernels()[index]
+        self.division = {}
+        self.operand_dtype = DTYPES[self.kernel.dtype]
+        self.is_integer = self.operand_dtype == torch.int8
+        self.dtype = torch.int32 if self.is_integer else self.operand_dtype
+        self.widest = torch.float32 if self.dtype.itemsize == 2 else self.dtype
+        self.dtypes = {self.dtype, self.widest}
+
+    def values(self, *shape, scale=1.0, dtype=None):
+        return randn(*shape, device="cuda", dtype=dtype or self.dtype, scale=25 if self.is_integer else scale)
+
+    def laid_out(self, a, b):
+        offset = 1 if self.kernel.gathers else 0
+        majors = (self.kernel.a_is_k_major, self.kernel.b_is_k_major)
+        return [
+            among_nans(x.to(self.operand_dtype), transposed=not along_k, offset=offset)
+            for x, along_k in zip((a, b), majors, strict=True)
+        ]
+
+    def operands(self, m, n, k, batch=()):
+        return self.laid_out(self.values(*batch, m, k), self.values(*batch, n, k, scale=max(k, 1) ** -0.5))
+
+    def activation(self, name):
+        return None if self.is_integer else name
+
+    def op(self, name, *arguments):
+        with forced(self.index, **self.division):
+            return getattr(torch.ops.warpgemm, name)(*arguments)
+
+    def gemm(self, a, b, op="_gemm", out_dtype=None, activation=None, c=None, bias=None, residual=None, alpha=1, beta=1):
+        codes = (ACTIVATION_CODES[self.activation(activation)], DTYPE_CODES[out_dtype or self.dtype], -1, -1)
+        return self.op(op, a, b, c, bias, residual, alpha, beta, *codes)
+
+    def expect(self, a, b, activation=None, **epilogue):
+        return expect(a, b.mT, activation=self.activation(activation), tf32=self.kernel.dtype == "tf32", **epilogue)
+
+    def check(self, a, b, out_dtype=None, saves=False, **epilogue):
+        y = self.gemm(a, b, "_gemm_saving" if saves else "_gemm", out_dtype, **epilogue)
+        if saves:
+            y, saved = y
+            assert_within(saved, self.expect(a, b, **{**epilogue, "activation": None, "residual": None}))
+        assert y.dtype == (out_dtype or self.dtype)
+        assert_within(y, self.expect(a, b, **epilogue))
+
+    def ragged_sizes(self):
+        rows, columns, depth = self.kernel.tile
+        deep = (2 * self.kernel.stages + 1) * depth
+        sizes = [(2, 2, 2), (3, 5, 7), (rows, columns, depth), (rows + 1, columns + 8, depth + 1)]
+        return [*sizes, (3 * rows - 1, 3 * columns - 1, deep - 3), (2500, 3000, 200)]
+
+    def each_split(self):
+        for split in (1, 2, 3, 8) if self.kernel.can_split else (1,):
+            self.division = {"split": split}
+            yield
+
+
+@contextlib.contextmanager
+def forced(index, **division):
+    _C._force_kernel(index, **division)
+    try:
+        yield
+    finally:
+        _C._force_kernel(None)
+
+
+def each_kernel(wanted):
+    """Gives a test's `run` a Runner for each kernel that is wanted."""
+    indices = [
+        pytest.param(
+            index, id=kernel.name, marks=[pytest.mark.hopper] * (kernel.arch == 90 or kernel.shared_bytes > 99 * 1024)
+        )
+        for index, kernel in enumerate(_C._kernels())
+        if wanted(kernel)
+    ]
+    return pytest.mark.parametrize("run", indices, indirect=True)

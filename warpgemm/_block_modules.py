@@ -1,0 +1,100 @@
+"""The modules of a feed-forward block.
+
+A block reads its layers' parameters, and does not call the layers. That would pass over whatever has been put on one: an
+adapter, a hook, a parametrization, sharding. So it decides at each call, and calls its layers unless all are plain.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from warpgemm._blocks import gated_mlp, mlp
+from warpgemm._functional import activate
+from warpgemm._modules import Linear, check_activation
+
+
+def _are_plain(*layers: nn.Module) -> bool:
+    if (
+        torch_module._global_forward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_backward_pre_hooks
+        or torch_module._global_backward_hooks
+    ):
+        return False
+    for layer in layers:
+        if type(layer) not in (Linear, nn.Linear) or "forward" in layer.__dict__:
+            return False
+        if layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks or layer._backward_hooks:
+            return False
+    return True
+
+
+def _with_residual(y: Tensor, residual: Tensor | None) -> Tensor:
+    return y if residual is None else y + residual
+
+
+class MLP(nn.Module):
+    """`fc2(activation(fc1(x))) + residual`, fused forward and backward. `out_features` defaults to `in_features`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        out_features: int | None = None,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = "gelu",
+    ) -> None:
+        super().__init__()
+        check_activation(activation, "MLP")
+        self.activation = activation
+        self.fc1 = Linear(in_features, hidden_features, bias, device, dtype)
+        self.fc2 = Linear(hidden_features, in_features if out_features is None else out_features, bias, device, dtype)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Computes `fc2(activation(fc1(x))) + residual`."""
+        fc1, fc2 = self.fc1, self.fc2
+        if not _are_plain(fc1, fc2):
+            return _with_residual(fc2(activate(fc1(x), self.activation)), residual)
+        return mlp(x, fc1.weight, fc2.weight, fc1.bias, fc2.bias, activation=self.activation, residual=residual)
+
+    def extra_repr(self) -> str:
+        """What the layers do not show."""
+        return f"activation={self.activation!r}"
+
+
+class GatedMLP(nn.Module):
+    """`down_proj(activation(gate_proj(x)) * up_proj(x)) + residual`, fused forward and backward: Llama's block."""
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        out_features: int | None = None,
+        bias: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = "silu",
+    ) -> None:
+        super().__init__()
+        check_activation(activation, "GatedMLP")
+        self.activation = activation
+        self.gate_proj = Linear(in_features, hidden_features, bias, device, dtype)
+        self.up_proj = Linear(in_features, hidden_features, bias, device, dtype)
+        out_features = in_features if out_features is None else out_features
+        self.down_proj = Linear(hidden_features, out_features, bias, device, dtype)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Computes `down_proj(activation(gate_proj(x)) * up_proj(x)) + residual`."""
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        if not _are_plain(gate, up, down):
+            return _with_residual(down(activate(gate(x), self.activation) * up(x)), residual)
+        parameters = (gate.weight, up.weight, down.weight, gate.bias, up.bias, down.bias)
+        return gated_mlp(x, *parameters, activation=self.activation, residual=residual)
+
+    def extra_repr(self) -> str:
+        """What the layers do not show."""
+        return f"activation={self.activation!r}"
