@@ -35,7 +35,9 @@ def _details(results: Sequence[Result]) -> str:
         lines += [f"\n## {suite}: {work}\n", "| (M, N, K) | " + "".join(f"{name} | " for name in columns) + "Ratio |"]
         lines.append("|---" * (len(columns) + 2) + "|")
         for result in group:
-            cells = [f"{time:.1f}" for time in result.microseconds.values()] + [f"{mib:.0f}" for mib in result.peak_mib.values()]
+            cells = [f"{time:.1f}" for time in result.microseconds.values()] + [
+                f"{mib:.0f}" for mib in result.peak_mib.values()
+            ]
             lines.append(f"| {result.size} | {' | '.join(cells)} | {result.ratio:.2f} |")
     return "\n".join(lines)
 
@@ -46,8 +48,14 @@ def _plot(results: Sequence[Result], title: str, path: Path) -> None:
     panels = {"forward": tuple(ROWS), "forward, under batch_invariant()": ("invariant",)}
     for axes, (name, suites) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
         for n, k in LAYERS:
-            points = sorted((r.size[0], r.ratio) for r in results if r.suite in suites and r.work == "forward" and r.size[1:] == (n, k))
-            axes.plot([rows for rows, _ in points], [ratio for _, ratio in points], "o-", markersize=3, label=f"N={n}, K={k}")
+            points = sorted(
+                (r.size[0], r.ratio)
+                for r in results
+                if r.suite in suites and r.work == "forward" and r.size[1:] == (n, k)
+            )
+            axes.plot(
+                [rows for rows, _ in points], [ratio for _, ratio in points], "o-", markersize=3, label=f"N={n}, K={k}"
+            )
         axes.axhline(1, color="black", linewidth=1)
         axes.set_xlim(0.8, 10000)
         axes.set_xscale("log", base=2)

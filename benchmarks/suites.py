@@ -110,7 +110,9 @@ def _swiglu(size: Size, autotune: bool) -> Case:
     bare: dict[str, Function] = {"bare cuBLAS": F.linear, "bare warpgemm": wg.linear}
     operands = (((m, k), 1.0), ((2 * n, k), k**-0.5))
     beside = bare | _autotuned(eager, autotune)
-    return Case("swiglu", "forward", size, operands, lambda x, w: wg.gated_linear(x, *w.chunk(2)), peers, beside, tuple(bare))
+    return Case(
+        "swiglu", "forward", size, operands, lambda x, w: wg.gated_linear(x, *w.chunk(2)), peers, beside, tuple(bare)
+    )
 
 
 def _training(block: Callable[..., Tensor]) -> Function:

@@ -26,16 +26,27 @@ HELD_OUT_ROWS = [4, 40, 200, 384, 1500, 6000]
 # A candidate estimated at more than this many times the best is not timed.
 PRUNED_BEYOND = 1.6
 
+Choice = tuple[int, int, int]  # a kernel's index, split and slices
+
 
 @dataclass(frozen=True)
 class Problem:
-    """One product of a layer (M, N, K), as `_C._estimates` names it."""
+    """One product of a layer (M, N, K)."""
 
     work: str
     m: int
     n: int
     k: int
     is_held_out: bool = False
+
+    def estimates(self, sm_count: int, rates: dict[str, float]) -> dict[Choice, float]:
+        """The planner's cycles for each way to run it."""
+        m, n, k = self.m, self.n, self.k
+        size = {"input gradient": (m, k, n), "weight gradient": (n, k, m)}.get(self.work, (m, n, k))
+        is_k_major = (self.work != "weight gradient", self.work in ("forward", "gelu", "gated"))
+        is_bare = self.work == "forward" or self.work.endswith("gradient")
+        fusion = "linear" if is_bare or self.work == "gelu" else self.work
+        return _C._estimates(size, is_k_major, fusion, not is_bare, sm_count, rates)
 
 
 def problems() -> Iterator[Problem]:
@@ -61,8 +72,14 @@ def _call(problem: Problem) -> tuple[Callable[..., Tensor], list[tuple[int, ...]
         "weight gradient": (lambda dy, x: ops.gemm(dy.T, x), [(m, n), (m, k)]),
         "gelu": (partial(ops.linear, activation="gelu"), [(m, k), (n, k), (n,)]),
         "gated": (ops.gated_linear, [(m, k), (n, k), (n, k)]),
-        "derivative": (lambda dy, w, z: ops._hidden_backward(dy, w.T, z, None, gelu, True, -1), [(m, k), (k, n), (m, n)]),
-        "gated_derivative": (lambda dy, w, z, u: ops._hidden_backward(dy, w.T, z, u, silu, True, -1), [(m, k), (k, n), (m, n), (m, n)]),
+        "derivative": (
+            lambda dy, w, z: ops._hidden_backward(dy, w.T, z, None, gelu, True, -1),
+            [(m, k), (k, n), (m, n)],
+        ),
+        "gated_derivative": (
+            lambda dy, w, z, u: ops._hidden_backward(dy, w.T, z, u, silu, True, -1),
+            [(m, k), (k, n), (m, n), (m, n)],
+        ),
     }
     return calls[problem.work]
 
@@ -76,8 +93,8 @@ def operand_sets(problem: Problem, noise: Tensor) -> list[list[Tensor]]:
     return [[part[number].view(shape) for part, shape in zip(parts, shapes, strict=True)] for number in range(count)]
 
 
-def forced(problem: Problem, sets: list[list[Tensor]], choice: tuple[int, int, int], pool: tuple[int, int]) -> Work:
-    """A graph of the problem on one (kernel, split, slices)."""
+def forced(problem: Problem, sets: list[list[Tensor]], choice: Choice, pool: tuple[int, int]) -> Work:
+    """A graph of the problem on one kernel."""
     _C._force_kernel(*choice)
     try:
         return captured(partial(call_on_each, _call(problem)[0], sets), pool)
@@ -87,7 +104,7 @@ def forced(problem: Problem, sets: list[list[Tensor]], choice: tuple[int, int, i
 
 def measure(problem: Problem, noise: Tensor, sm_count: int) -> list[tuple[str, int, int, float]]:
     """The kernel, split, slices and microseconds of each candidate."""
-    estimates = _C._estimates(problem.work, problem.m, problem.n, problem.k, sm_count, {})
+    estimates = problem.estimates(sm_count, _C._rates())
     choices = [choice for choice, cycles in estimates.items() if cycles <= PRUNED_BEYOND * min(estimates.values())]
     sets, pool, kernels = operand_sets(problem, noise), torch.cuda.graph_pool_handle(), _C._kernels()
     seconds = race({str(choice): forced(problem, sets, choice, pool) for choice in choices}, rounds=3)

@@ -53,7 +53,9 @@ class Runner:
         with forced(self.index, **self.division):
             return getattr(torch.ops.warpgemm, name)(*arguments)
 
-    def gemm(self, a, b, op="_gemm", out_dtype=None, activation=None, c=None, bias=None, residual=None, alpha=1, beta=1):
+    def gemm(
+        self, a, b, op="_gemm", out_dtype=None, activation=None, c=None, bias=None, residual=None, alpha=1, beta=1
+    ):
         codes = (ACTIVATION_CODES[self.activation(activation)], DTYPE_CODES[out_dtype or self.dtype], -1, -1)
         return self.op(op, a, b, c, bias, residual, alpha, beta, *codes)
 

@@ -82,13 +82,20 @@ def test_the_kernels_of_one_instruction_give_the_same_bits(family):
 
     def results(run, code, activation):
         if run.kernel.fusion == "gated":
-            return [run.op("_gated", a, b[:n], up[:n], bias[:n], bias[:n], code, False, -1)[0][:, :263] for n in (264, 263)]
+            return [
+                run.op("_gated", a, b[:n], up[:n], bias[:n], bias[:n], code, False, -1)[0][:, :263] for n in (264, 263)
+            ]
         sources = [residual, among_nans(residual, offset=1)]  # the second takes another way through the epilogue
         return [run.gemm(*run.laid_out(a, b), bias=bias, activation=activation, residual=r) for r in sources]
 
     for code, activation in enumerate(ACTIVATIONS):
         for fusion in ("linear", "gated"):
-            named = [(run.kernel.name, y) for run in runs if run.kernel.fusion == fusion for y in results(run, code, activation)]
+            named = [
+                (run.kernel.name, y)
+                for run in runs
+                if run.kernel.fusion == fusion
+                for y in results(run, code, activation)
+            ]
             assert [name for name, y in named if not torch.equal(y, named[0][1])] == [], activation
 
 

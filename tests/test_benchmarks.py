@@ -19,10 +19,10 @@ def test_the_suites_have_their_shapes():
         "dtypes": 12,
         "families": 2,
         "long": 3,
- "invariant": 70,
- "gelu": 6,
- "swiglu": 3,
- "train": 6,
+        "invariant": 70,
+        "gelu": 6,
+        "swiglu": 3,
+        "train": 6,
         "host": 2,
     }
     with pytest.raises(ValueError, match="suite 'huge' is unknown"):

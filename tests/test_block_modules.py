@@ -76,7 +76,9 @@ def test_what_is_put_on_a_layer_takes_effect(kind, change):
     for name, _ in plain.named_children():
         block = copy.deepcopy(plain)
         change(block, name, getattr(block, name))
-        ours, theirs, before = (torch.autograd.grad(y.sum(), x)[0] for y in (block(x), by_its_layers(block, x), plain(x)))
+        ours, theirs, before = (
+            torch.autograd.grad(y.sum(), x)[0] for y in (block(x), by_its_layers(block, x), plain(x))
+        )
         torch.testing.assert_close(ours, theirs)
         assert not torch.allclose(ours, before, atol=1e-4)
 
@@ -95,7 +97,11 @@ class SmallGpt(nn.Module):
     def __init__(self, width=128, length=128):
         super().__init__()
         self.is_fused = False
-        self.tokens, self.places, self.head = nn.Embedding(256, width), nn.Embedding(length, width), nn.Linear(width, 256)
+        self.tokens, self.places, self.head = (
+            nn.Embedding(256, width),
+            nn.Embedding(length, width),
+            nn.Linear(width, 256),
+        )
         self.attentions = nn.ModuleList(nn.MultiheadAttention(width, 4, batch_first=True) for _ in range(4))
         self.blocks = nn.ModuleList(kind(width, 4 * width) for kind in [wg.MLP, wg.GatedMLP] * 2)
         for block in self.blocks:
@@ -133,6 +139,8 @@ def test_training_follows_eager_as_closely_as_eager_follows_fp32():
         return torch.stack(curve)
 
     ours, theirs, exact = losses(True, True), losses(False, True), losses(False, False)
-    print(f"loss {ours[0]:.3f} to {ours[-1]:.3f}; from eager {(ours - theirs).abs().mean():.2e}, eager from fp32 {(theirs - exact).abs().mean():.2e}")
+    print(
+        f"loss {ours[0]:.3f} to {ours[-1]:.3f}; from eager {(ours - theirs).abs().mean():.2e}, eager from fp32 {(theirs - exact).abs().mean():.2e}"
+    )
     assert ours[-10:].mean() < ours[0] / 2
     assert (ours - theirs).abs().mean() <= (theirs - exact).abs().mean()

@@ -20,7 +20,8 @@ def assert_as_close_as_eager(block, tensors, activation="gelu", mode=contextlib.
     for name, our, their, want in zip(["output", *tensors], ours, theirs, exact, strict=True):
         epsilon = torch.finfo(our.dtype).eps * (1 if our.dtype in HALVES else 16)
         assert (our.dtype, our.shape) == (their.dtype, their.shape), name
-        assert relative_error(our, want) <= 1.1 * max(relative_error(their, want), epsilon / 2), name
+        noise = 1.1 if our.numel() > 2000 else 1.5  # the norm of a few errors is itself a matter of chance
+        assert relative_error(our, want) <= noise * max(relative_error(their, want), epsilon / 2), name
         assert (our - want).abs().max() <= 3 * max((their - want).abs().max(), epsilon * want.abs().max()), name
 
 

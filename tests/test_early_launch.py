@@ -39,7 +39,9 @@ def test_forward(size, arch):
     x, gate, gate_bias, up, up_bias, *_ = GATED_MLP.tensors(*size, "cuda").values()
     residual = wg.linear(x, gate)
     with wg.use_arch(arch):
-        assert_waits_for_each(lambda *t: [wg.linear(*t[:3], activation="gelu", residual=t[3])], [x, gate, up_bias, residual])
+        assert_waits_for_each(
+            lambda *t: [wg.linear(*t[:3], activation="gelu", residual=t[3])], [x, gate, up_bias, residual]
+        )
         assert_waits_for_each(lambda *t: [wg.gated_linear(*t)], [x, gate, up, gate_bias, up_bias])
 
 
@@ -52,4 +54,6 @@ def test_backward(size):
     assert_waits_for_each(lambda dz, z, u: ops._hidden_backward(dz, None, z, u, gelu, True, -1), [dz, z, u])
     assert_waits_for_each(lambda dz, z: ops._epilogue_backward(dz, z, gelu, bfloat16, True, True), [dz, z])
     assert_waits_for_each(lambda *t: [ops._gemm_pair(t[0], t[1].T, t[2], t[1].T, t[3], -1)], [dz, w1, u, dy])
-    assert_waits_for_each(lambda dz, x: ops._gemm_summing(dz.T, x.T, None, None, None, 1, 1, 0, bfloat16, -1, -1), [dz, x])
+    assert_waits_for_each(
+        lambda dz, x: ops._gemm_summing(dz.T, x.T, None, None, None, 1, 1, 0, bfloat16, -1, -1), [dz, x]
+    )

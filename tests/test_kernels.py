@@ -95,9 +95,7 @@ def test_small_integers_are_exact(run):
 def test_the_same_inputs_give_the_same_bits(run):
     a, b = run.operands(3000, 2504, 520)
     residual = run.values(3000, 2504)
-    first, *others = (
-        run.gemm(a, b, residual=residual, activation="gelu") for _ in range(5)
-    )
+    first, *others = (run.gemm(a, b, residual=residual, activation="gelu") for _ in range(5))
     assert all(torch.equal(first, other) for other in others)
 
 

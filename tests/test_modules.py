@@ -119,7 +119,9 @@ def test_a_converted_model_is_copied_pickled_and_loaded_like_the_original():
         assert torch.equal(other(x), model(x))
 
 
-@pytest.mark.parametrize("value", [wg.Linear(2, 2), wg.FusedLinear(2, 2), wg.MLP(2, 2), wg.GatedMLP(2, 2), wg.OpClass.TensorOp, wg.Arch.Sm90])
+@pytest.mark.parametrize(
+    "value", [wg.Linear(2, 2), wg.FusedLinear(2, 2), wg.MLP(2, 2), wg.GatedMLP(2, 2), wg.OpClass.TensorOp, wg.Arch.Sm90]
+)
 def test_pickles_name_nothing_private(value):
     stored = pickle.dumps(value)
     assert b"warpgemm._" not in stored

@@ -9,7 +9,27 @@ from warpgemm._modes import batch_invariant, leave_sms_free, use_arch
 from warpgemm._modules import FusedLinear, Linear
 from warpgemm._native import Arch, OpClass, Plan
 
-__all__ = ['MLP', 'Arch', 'FusedLinear', 'GatedMLP', 'Linear', 'OpClass', 'Plan', 'batch_invariant', 'convert', 'explain', 'gated_linear', 'gated_mlp', 'gemm', 'include_dir', 'leave_sms_free', 'linear', 'mlp', 'revert', 'use_arch']
+__all__ = [
+    "MLP",
+    "Arch",
+    "FusedLinear",
+    "GatedMLP",
+    "Linear",
+    "OpClass",
+    "Plan",
+    "batch_invariant",
+    "convert",
+    "explain",
+    "gated_linear",
+    "gated_mlp",
+    "gemm",
+    "include_dir",
+    "leave_sms_free",
+    "linear",
+    "mlp",
+    "revert",
+    "use_arch",
+]
 __version__ = "0.1.0"
 
 # Pickles then name `warpgemm.Linear`, whichever private file comes to hold it.

@@ -17,9 +17,6 @@ struct Multistage {
 template <int Stages>
 struct Large : Multistage<Shape<128, 128>, Shape<64, 64>, Stages, 2> {};
 
-// Each warp spans the tile, and so holds both sums of its outputs.
-struct LargeGated : Multistage<Shape<128, 128>, Shape<32, 128>, 3, 2> {};
-
 // Streams the weight: narrow tiles spread it over every SM, and many stages keep enough of it on its way.
 struct FewRows : Multistage<Shape<16, 32>, Shape<16, 16>, 8, 2> {};
 

@@ -8,7 +8,8 @@
 namespace warpgemm::kernels {
 
 // `rate` is the multiply-adds a cycle that one SM of an H100 reaches, roughly.
-template <class Policy, class Config, Major MajorA = Major::K, Major MajorB = Major::K, Fusion Kind = Fusion::Linear, class Table>
+template <class Policy, class Config, Major MajorA = Major::K, Major MajorB = Major::K, Fusion Kind = Fusion::Linear,
+          class Table>
 void add_row(Table& table, int rate, bool has_other_layouts = false) {
   using Instruction = typename Policy::Instruction;
   using Element = typename Instruction::Element;
@@ -57,10 +58,11 @@ void add_mma_sync_16_bit(Table& table) {
 template <class Element, class Table>
 void add_mma_sync_blocks(Table& table) {
   using Policy = MmaSync<Element, 16, 16>;
+  using Interleaved = MmaSync<Element, 16, 16, Shape<1, 2>>;  // so that a warp has columns of both halves of B
   constexpr Major kK = Major::K, kMN = Major::MN;
-  add_row<Policy, LargeGated, kK, kK, Fusion::Gated>(table, 1024);
-  add_row<MmaSync<Element, 16, 16, Shape<1, 2>>, Small<4>, kK, kK, Fusion::Gated>(table, 1024);
-  add_row<MmaSync<Element, 16, 16, Shape<1, 2>>, FewRows, kK, kK, Fusion::Gated>(table, 512);
+  add_row<Interleaved, Large<3>, kK, kK, Fusion::Gated>(table, 1024);
+  add_row<Interleaved, Small<4>, kK, kK, Fusion::Gated>(table, 1024);
+  add_row<Interleaved, FewRows, kK, kK, Fusion::Gated>(table, 512);
   add_row<Policy, Large<3>, kK, kMN, Fusion::Derivative>(table, 1024);
   add_row<Policy, Small<4>, kK, kMN, Fusion::Derivative>(table, 1024);
   add_row<Policy, Large<3>, kK, kMN, Fusion::GatedDerivative>(table, 1024);

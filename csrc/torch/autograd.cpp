@@ -12,8 +12,9 @@
 namespace warpgemm::ops {
 
 bool any_needs_gradient(Tensors tensors) {
-  return at::GradMode::is_enabled() &&
-         std::ranges::any_of(tensors, [](const Tensor* tensor) { return tensor->defined() && tensor->requires_grad(); });
+  return at::GradMode::is_enabled() && std::ranges::any_of(tensors, [](const Tensor* tensor) {
+           return tensor->defined() && tensor->requires_grad();
+         });
 }
 
 bool any_has_tangent(Tensors tensors) {
@@ -36,8 +37,10 @@ bool is_wanted(AutogradContext& context, int input) {
 void ProductGradients::save(const Call& call, AutogradContext& context, const std::string& key) {
   const bool transposed = TORCH_GUARD_OR_FALSE(call.b.sym_stride(-2).sym_eq(1));
   context.saved_data["alpha"] = call.alpha;
-  context.saved_data[key] = std::vector<std::int64_t>{code_of(call.activation), code_of(call.a.scalar_type()),
-      code_of(call.request.op_class), code_of(call.request.arch), call.request.batch_invariant ? 1 : 0, call.b.dim(), transposed ? 1 : 0};
+  context.saved_data[key] = std::vector<std::int64_t>{
+      code_of(call.activation),   code_of(call.a.scalar_type()),        code_of(call.request.op_class),
+      code_of(call.request.arch), call.request.batch_invariant ? 1 : 0, call.b.dim(),
+      transposed ? 1 : 0};
 }
 
 ProductGradients::ProductGradients(AutogradContext& context, const std::string& key)
@@ -56,14 +59,18 @@ Call ProductGradients::call_for_a(const Tensor& gradient, const Tensor& b) const
 
 // b's is in b's own layout, so that accumulating it needs no copy. A shared b sums over all the rows of a, and so has
 // nothing to keep invariant.
-TensorPair ProductGradients::of_b_and_bias(const Tensor& gradient, const Tensor& a, bool wants_b, bool wants_bias) const {
+TensorPair ProductGradients::of_b_and_bias(const Tensor& gradient, const Tensor& a, bool wants_b,
+                                           bool wants_bias) const {
   Tensor of_b;
   if (wants_b) {
     const auto columns = [&](const Tensor& tensor) {
       return (b_is_batched_ || tensor.dim() == 2 ? tensor : tensor.unsqueeze(0).flatten(0, -2)).mT();
     };
-    Call call{.a = columns(b_is_transposed_ ? a : gradient), .b = columns(b_is_transposed_ ? gradient : a),
-              .alpha = alpha_, .out_dtype = dtype_, .request = request_};
+    Call call{.a = columns(b_is_transposed_ ? a : gradient),
+              .b = columns(b_is_transposed_ ? gradient : a),
+              .alpha = alpha_,
+              .out_dtype = dtype_,
+              .request = request_};
     call.request.batch_invariant = request_.batch_invariant && b_is_batched_;
     if (wants_bias && !b_is_batched_ && !b_is_transposed_) return dispatch<kGemmSumming>(call);
     of_b = b_is_transposed_ ? dispatch<kGemm>(call).mT() : dispatch<kGemm>(call);
@@ -88,7 +95,8 @@ struct GemmFunction : torch::autograd::Function<GemmFunction> {
     const bool reaches_sum =
         a.requires_grad() || b.requires_grad() || (c && c->requires_grad()) || (bias && bias->requires_grad());
     const bool saves = reaches_sum && call.activation != Activation::None;
-    const auto [output, preactivation] = saves ? dispatch<kGemmSaving>(call) : TensorPair(dispatch<kGemm>(call), Tensor());
+    const auto [output, preactivation] =
+        saves ? dispatch<kGemmSaving>(call) : TensorPair(dispatch<kGemm>(call), Tensor());
 
     context->set_materialize_grads(false);
     context->save_for_backward({b.requires_grad() ? a : Tensor(), a.requires_grad() ? b : Tensor(), preactivation});
@@ -111,8 +119,11 @@ struct GemmFunction : torch::autograd::Function<GemmFunction> {
 
     // From the output's gradient to that of the sum, which is the activation's argument. If that takes a pass, the
     // bias's gradient comes from the same one.
-    BackwardCall step{.incoming = incoming[0], .preactivation = saved[2], .activation = product.activation(),
-                      .dtype = product.dtype(), .batch_invariant = product.request().batch_invariant};
+    BackwardCall step{.incoming = incoming[0],
+                      .preactivation = saved[2],
+                      .activation = product.activation(),
+                      .dtype = product.dtype(),
+                      .batch_invariant = product.request().batch_invariant};
     if (incoming.size() > 1 && incoming[1].defined()) step = joined(step, incoming[1]);
     if (!step.incoming.defined()) return gradients;
     const bool activated = step.activation != Activation::None;
@@ -121,10 +132,12 @@ struct GemmFunction : torch::autograd::Function<GemmFunction> {
     step.wants_bias_gradient = wanted(kBias);
     Tensor gradient = step.incoming;
     Tensor of_bias;
-    if (takes_pass && (step.wants_gradient || step.wants_bias_gradient)) std::tie(gradient, of_bias) = dispatch<kEpilogueBackward>(step);
+    if (takes_pass && (step.wants_gradient || step.wants_bias_gradient))
+      std::tie(gradient, of_bias) = dispatch<kEpilogueBackward>(step);
 
     if (wanted(kA)) gradients[kA] = dispatch<kGemm>(product.call_for_a(gradient, saved[1]));
-    std::tie(gradients[kB], gradients[kBias]) = product.of_b_and_bias(gradient, saved[0], wanted(kB), wanted(kBias) && !takes_pass);
+    std::tie(gradients[kB], gradients[kBias]) =
+        product.of_b_and_bias(gradient, saved[0], wanted(kB), wanted(kBias) && !takes_pass);
     if (wanted(kBias) && takes_pass) gradients[kBias] = of_bias;
     if (wanted(kC)) {
       const Tensor& unrounded = activated ? gradient : step.incoming;

@@ -23,7 +23,8 @@ struct Expand : torch::autograd::Function<Expand> {
   // Returns z; u, if gated; and x, if it is to be passed on.
   static variable_list forward(AutogradContext* context, const Tensor& x, const Tensor& gate,
                                const OptionalTensor& /*gate_bias*/, const OptionalTensor& /*up*/,
-                               const OptionalTensor& /*up_bias*/, const Expansion& layers, bool passes_input, Tensor* hidden) {
+                               const OptionalTensor& /*up_bias*/, const Expansion& layers, bool passes_input,
+                               Tensor* hidden) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const GatedCall call{.gate = layers.gate, .up = layers.up.value_or(Call{}), .saves = true};
     variable_list outputs(layers.up ? 2 : 1);
@@ -37,7 +38,8 @@ struct Expand : torch::autograd::Function<Expand> {
 
     const Tensor& up = call.up.b;
     const bool trains_weight = gate.requires_grad() || (up.defined() && up.requires_grad());
-    context->save_for_backward({trains_weight ? x : Tensor(), x.requires_grad() ? gate : Tensor(), x.requires_grad() ? up : Tensor()});
+    context->save_for_backward(
+        {trains_weight ? x : Tensor(), x.requires_grad() ? gate : Tensor(), x.requires_grad() ? up : Tensor()});
     save_presence(call.tensors(), *context);
     ProductGradients::save(call.gate, *context);
     return outputs;
@@ -54,11 +56,15 @@ struct Expand : torch::autograd::Function<Expand> {
     if (wanted(kX)) {
       Call call = gate.call_for_a(incoming[0], saved[1]);
       if (incoming.size() > (is_gated ? 2U : 1U)) call.residual = incoming.back();
-      gradients[kX] = is_gated ? dispatch<kGemmPair>(PairCall{.first = call, .second = up.call_for_a(incoming[1], saved[2])}) : dispatch<kGemm>(call);
+      gradients[kX] = is_gated
+                          ? dispatch<kGemmPair>(PairCall{.first = call, .second = up.call_for_a(incoming[1], saved[2])})
+                          : dispatch<kGemm>(call);
     }
-    std::tie(gradients[kGate], gradients[kGateBias]) = gate.of_b_and_bias(incoming[0], saved[0], wanted(kGate), wanted(kGateBias));
+    std::tie(gradients[kGate], gradients[kGateBias]) =
+        gate.of_b_and_bias(incoming[0], saved[0], wanted(kGate), wanted(kGateBias));
     if (is_gated) {
-      std::tie(gradients[kUp], gradients[kUpBias]) = up.of_b_and_bias(incoming[1], saved[0], wanted(kUp), wanted(kUpBias));
+      std::tie(gradients[kUp], gradients[kUpBias]) =
+          up.of_b_and_bias(incoming[1], saved[0], wanted(kUp), wanted(kUpBias));
     }
     return gradients;
   }
@@ -71,8 +77,8 @@ struct Contract : torch::autograd::Function<Contract> {
 
   // Without a down layer, `down` holds only the hidden values.
   static Tensor forward(AutogradContext* context, const Tensor& z, const OptionalTensor& u,
-                        const OptionalTensor& weight, const OptionalTensor& /*bias*/, const OptionalTensor& /*residual*/,
-                        const Call& gate, const Call& down) {
+                        const OptionalTensor& weight, const OptionalTensor& /*bias*/,
+                        const OptionalTensor& /*residual*/, const Call& gate, const Call& down) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const Tensor up = u.value_or(Tensor());
     context->save_for_backward({z, up, down.b});
@@ -97,13 +103,19 @@ struct Contract : torch::autograd::Function<Contract> {
       gradient = std::get<0>(dispatch<kEpilogueBackward>(rounding));
     }
 
-    const auto [of_z, of_u, hidden] = dispatch<kHiddenBackward>(HiddenBackwardCall{.incoming = gradient,
-        .b = weight.defined() ? weight.mT() : Tensor(), .preactivation = saved[0], .up_preactivation = saved[1],
-        .activation = gate.activation(), .wants_hidden = wanted(kDown), .request = gate.request()});
+    const auto [of_z, of_u, hidden] =
+        dispatch<kHiddenBackward>(HiddenBackwardCall{.incoming = gradient,
+                                                     .b = weight.defined() ? weight.mT() : Tensor(),
+                                                     .preactivation = saved[0],
+                                                     .up_preactivation = saved[1],
+                                                     .activation = gate.activation(),
+                                                     .wants_hidden = wanted(kDown),
+                                                     .request = gate.request()});
     gradients[kZ] = of_z;
     if (saved[1].defined()) gradients[kU] = of_u;
     if (weight.defined()) {
-      std::tie(gradients[kDown], gradients[kDownBias]) = ProductGradients(*context).of_b_and_bias(gradient, hidden, wanted(kDown), wanted(kDownBias));
+      std::tie(gradients[kDown], gradients[kDownBias]) =
+          ProductGradients(*context).of_b_and_bias(gradient, hidden, wanted(kDown), wanted(kDownBias));
     }
     return gradients;
   }

@@ -29,12 +29,15 @@ GatedCall GatedCall::decode(const Tensor& x, const Tensor& gate_weight, const Te
                             const OptionalTensor& gate_bias, const OptionalTensor& up_bias, std::int64_t activation,
                             bool saves, std::int64_t arch, bool batch_invariant) {
   const plan::Request request = decode_request(-1, arch, batch_invariant);
-  GatedCall call{
-      .gate = checked({.a = x, .b = gate_weight, .bias = gate_bias.value_or(Tensor()), .activation = decode_activation(activation), .request = request},
-                      {.op = "_gated", .a = "x", .b = "gate_weight", .bias = "gate_bias"}),
-      .up = checked({.a = x, .b = up_weight, .bias = up_bias.value_or(Tensor()), .request = request},
-                    {.op = "_gated", .a = "x", .b = "up_weight", .bias = "up_bias"}),
-      .saves = saves};
+  GatedCall call{.gate = checked({.a = x,
+                                  .b = gate_weight,
+                                  .bias = gate_bias.value_or(Tensor()),
+                                  .activation = decode_activation(activation),
+                                  .request = request},
+                                 {.op = "_gated", .a = "x", .b = "gate_weight", .bias = "gate_bias"}),
+                 .up = checked({.a = x, .b = up_weight, .bias = up_bias.value_or(Tensor()), .request = request},
+                               {.op = "_gated", .a = "x", .b = "up_weight", .bias = "up_bias"}),
+                 .saves = saves};
   check_like(up_weight, "up_weight", gate_weight, "_gated");
   return call;
 }

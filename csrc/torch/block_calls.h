@@ -41,8 +41,8 @@ struct PairCall {
 };
 
 // The way back through a hidden layer, activation(preactivation) * up_preactivation. Its own gradient is
-// incoming @ b.mT, or without b, `incoming` itself. The op returns the gradients of both pre-activations, and the hidden
-// layer computed anew; one that is absent or not wanted is empty.
+// incoming @ b.mT, or without b, `incoming` itself. The op returns the gradients of both pre-activations, and the
+// hidden layer computed anew; one that is absent or not wanted is empty.
 struct HiddenBackwardCall {
   Tensor incoming, b;
   Tensor preactivation, up_preactivation;  // the second is absent without a gate
@@ -50,8 +50,12 @@ struct HiddenBackwardCall {
   bool wants_hidden = false;
   plan::Request request;
 
-  [[nodiscard]] Call product() const { return {.a = incoming, .b = b, .out_dtype = incoming.scalar_type(), .request = request}; }
-  [[nodiscard]] std::array<const Tensor*, 4> tensors() const { return {&incoming, &b, &preactivation, &up_preactivation}; }
+  [[nodiscard]] Call product() const {
+    return {.a = incoming, .b = b, .out_dtype = incoming.scalar_type(), .request = request};
+  }
+  [[nodiscard]] std::array<const Tensor*, 4> tensors() const {
+    return {&incoming, &b, &preactivation, &up_preactivation};
+  }
 
   static HiddenBackwardCall decode(const Tensor& incoming, const OptionalTensor& b, const Tensor& preactivation,
                                    const OptionalTensor& up_preactivation, std::int64_t activation, bool wants_hidden,

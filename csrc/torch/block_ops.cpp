@@ -67,7 +67,8 @@ Tensor run(const Tensor& x, const Block& block) {
     const Expanded expanded = train_expansion(layers, residual && residual->is_same(gate.a) && x.requires_grad());
     return train_contraction(layers, expanded, down_call(expanded.hidden));
   }
-  const Tensor hidden = layers.up ? std::get<0>(dispatch<kGated>(GatedCall{.gate = gate, .up = *layers.up})) : dispatch<kGemm>(gate);
+  const Tensor hidden =
+      layers.up ? std::get<0>(dispatch<kGated>(GatedCall{.gate = gate, .up = *layers.up})) : dispatch<kGemm>(gate);
   const std::optional<Call> down = down_call(hidden);
   return down ? dispatch<kGemm>(*down) : hidden;
 }
@@ -85,15 +86,19 @@ constexpr std::string_view kHidden = "the hidden layer";
 
 Layer layer(const Tensor& weight, const OptionalTensor& bias, std::string_view op, std::string_view input,
             std::string_view weight_name, std::string_view bias_name) {
-  return {.weight = weight, .bias = bias, .names = {.op = op, .a = input, .b = weight_name, .c = bias_name, .bias = bias_name}};
+  return {.weight = weight,
+          .bias = bias,
+          .names = {.op = op, .a = input, .b = weight_name, .c = bias_name, .bias = bias_name}};
 }
 
-Tensor gated_linear(const Tensor& x, const Tensor& gate_weight, const Tensor& up_weight, const OptionalTensor& gate_bias,
-                    const OptionalTensor& up_bias, std::optional<std::string_view> activation,
-                    std::optional<std::int64_t> arch, bool batch_invariant) {
+Tensor gated_linear(const Tensor& x, const Tensor& gate_weight, const Tensor& up_weight,
+                    const OptionalTensor& gate_bias, const OptionalTensor& up_bias,
+                    std::optional<std::string_view> activation, std::optional<std::int64_t> arch,
+                    bool batch_invariant) {
   const std::string_view op = "gated_linear";
-  return run(x, {.gate = layer(gate_weight, gate_bias, op, "x", "gate_weight", "gate_bias"),
-                 .up = layer(up_weight, up_bias, op, "x", "up_weight", "up_bias")},
+  return run(x,
+             {.gate = layer(gate_weight, gate_bias, op, "x", "gate_weight", "gate_bias"),
+              .up = layer(up_weight, up_bias, op, "x", "up_weight", "up_bias")},
              std::nullopt, activation, arch, batch_invariant);
 }
 
@@ -109,9 +114,10 @@ Tensor gated_mlp(const Tensor& x, const Tensor& gate_weight, const Tensor& up_we
                  const OptionalTensor& residual, std::optional<std::string_view> activation,
                  std::optional<std::int64_t> arch, bool batch_invariant) {
   const std::string_view op = "gated_mlp";
-  return run(x, {.gate = layer(gate_weight, gate_bias, op, "x", "gate_weight", "gate_bias"),
-                 .up = layer(up_weight, up_bias, op, "x", "up_weight", "up_bias"),
-                 .down = layer(down_weight, down_bias, op, kHidden, "down_weight", "down_bias")},
+  return run(x,
+             {.gate = layer(gate_weight, gate_bias, op, "x", "gate_weight", "gate_bias"),
+              .up = layer(up_weight, up_bias, op, "x", "up_weight", "up_bias"),
+              .down = layer(down_weight, down_bias, op, kHidden, "down_weight", "down_bias")},
              residual, activation, arch, batch_invariant);
 }
 

@@ -1,8 +1,6 @@
 // Decodes and checks a Call.
 #include "call.h"
 
-
-
 #include <algorithm>
 #include <cmath>
 #include <string>
@@ -74,9 +72,9 @@ void check_shapes(const Call& call, const Names& names) {
                     " ", a, " has ", a.back(), " features, but ", names.b, " ", b, " expects ", b.back());
 
   const c10::SymInt& columns = b[b.size() - 2];
-  TORCH_CHECK_VALUE(!call.bias.defined() || equal(call.bias.sym_sizes(), {columns}), "warpgemm.", names.op,
-                    ": ", names.bias, " has shape ", call.bias.sym_sizes(), ", but must be a vector of the output's ", columns,
-                    " columns");
+  TORCH_CHECK_VALUE(!call.bias.defined() || equal(call.bias.sym_sizes(), {columns}), "warpgemm.", names.op, ": ",
+                    names.bias, " has shape ", call.bias.sym_sizes(), ", but must be a vector of the output's ",
+                    columns, " columns");
   if (call.c.defined()) check_broadcasts(call.c, names.c, call.output_sizes(), names.op);
   if (call.residual.defined()) check_broadcasts(call.residual, "residual", call.output_sizes(), names.op);
 }
@@ -122,11 +120,16 @@ void check_can_sum_rows(const Call& call) {
 // A size that depends on data is assumed to fit, and checked when the graph runs.
 void check_alike(const Tensor& tensor, std::string_view name, c10::SymIntArrayRef sizes, at::ScalarType dtype,
                  c10::Device device, std::string_view op) {
-  const auto same = [](const c10::SymInt& one, const c10::SymInt& other) { return one.sym_eq(other).expect_true(__FILE__, __LINE__); };
+  const auto same = [](const c10::SymInt& one, const c10::SymInt& other) {
+    return one.sym_eq(other).expect_true(__FILE__, __LINE__);
+  };
   TORCH_CHECK_VALUE(tensor.defined(), "warpgemm.", op, ": ", name, " is missing");
-  TORCH_CHECK_VALUE(std::ranges::equal(tensor.sym_sizes(), sizes, same), "warpgemm.", op, ": ", name, " has shape ", tensor.sym_sizes(), ", but must have ", sizes);
-  TORCH_CHECK_TYPE(tensor.scalar_type() == dtype, "warpgemm.", op, ": ", name, " is ", dtype_name(tensor.scalar_type()), ", but must be ", dtype_name(dtype));
-  TORCH_CHECK(tensor.device() == device, "warpgemm.", op, ": ", name, " is on device ", tensor.device(), ", but must be on ", device);
+  TORCH_CHECK_VALUE(std::ranges::equal(tensor.sym_sizes(), sizes, same), "warpgemm.", op, ": ", name, " has shape ",
+                    tensor.sym_sizes(), ", but must have ", sizes);
+  TORCH_CHECK_TYPE(tensor.scalar_type() == dtype, "warpgemm.", op, ": ", name, " is ", dtype_name(tensor.scalar_type()),
+                   ", but must be ", dtype_name(dtype));
+  TORCH_CHECK(tensor.device() == device, "warpgemm.", op, ": ", name, " is on device ", tensor.device(),
+              ", but must be on ", device);
 }
 
 std::string dtype_name(at::ScalarType dtype) { return "torch." + std::string(c10::getDtypeNames(dtype).first); }
@@ -163,9 +166,10 @@ plan::Request decode_request(std::int64_t op_class, std::int64_t arch, bool batc
 }
 
 Call Call::decode(const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias,
-            const OptionalTensor& residual, const c10::Scalar& alpha, const c10::Scalar& beta, std::int64_t activation,
-            std::int64_t out_dtype, std::int64_t op_class, std::int64_t arch, bool batch_invariant) {
- Call call{.a = a,
+                  const OptionalTensor& residual, const c10::Scalar& alpha, const c10::Scalar& beta,
+                  std::int64_t activation, std::int64_t out_dtype, std::int64_t op_class, std::int64_t arch,
+                  bool batch_invariant) {
+  Call call{.a = a,
             .b = b,
             .c = c.value_or(Tensor()),
             .residual = residual.value_or(Tensor()),
@@ -180,17 +184,20 @@ Call Call::decode(const Tensor& a, const Tensor& b, const OptionalTensor& c, con
 }
 
 BackwardCall BackwardCall::decode(const Tensor& incoming, const OptionalTensor& preactivation, std::int64_t activation,
-                    std::int64_t dtype, bool wants_gradient, bool wants_bias_gradient, bool batch_invariant) {
+                                  std::int64_t dtype, bool wants_gradient, bool wants_bias_gradient,
+                                  bool batch_invariant) {
   BackwardCall call{.incoming = incoming,
                     .preactivation = preactivation.value_or(Tensor()),
                     .activation = decode_activation(activation),
                     .dtype = decode_dtype(dtype),
                     .wants_gradient = wants_gradient,
-                    .wants_bias_gradient = wants_bias_gradient, .batch_invariant = batch_invariant};
+                    .wants_bias_gradient = wants_bias_gradient,
+                    .batch_invariant = batch_invariant};
   const std::string_view op = "_epilogue_backward";
   const at::ScalarType given = incoming.scalar_type();
-  TORCH_CHECK_TYPE(is_real_float(call.dtype) && (given == call.dtype || (given == at::kFloat && is_16_bit(call.dtype))), "warpgemm.", op,
-      ": incoming is ", dtype_name(given), ", and cannot give gradients of dtype ", dtype_name(call.dtype));
+  TORCH_CHECK_TYPE(is_real_float(call.dtype) && (given == call.dtype || (given == at::kFloat && is_16_bit(call.dtype))),
+                   "warpgemm.", op, ": incoming is ", dtype_name(given), ", and cannot give gradients of dtype ",
+                   dtype_name(call.dtype));
   TORCH_CHECK_VALUE(incoming.dim() >= 1, "warpgemm.", op, ": incoming must have at least one dimension");
   if (call.activation != Activation::None) {
     check_alike(call.preactivation, "preactivation", incoming.sym_sizes(), call.dtype, incoming.device(), op);

@@ -54,11 +54,13 @@ struct Call {
   [[nodiscard]] std::array<const Tensor*, 5> tensors() const { return {&a, &b, &c, &bias, &residual}; }
 
   static Call decode(const Tensor& a, const Tensor& b, const OptionalTensor& c, const OptionalTensor& bias,
-            const OptionalTensor& residual, const c10::Scalar& alpha, const c10::Scalar& beta, std::int64_t activation,
-            std::int64_t out_dtype, std::int64_t op_class, std::int64_t arch, bool batch_invariant);
+                     const OptionalTensor& residual, const c10::Scalar& alpha, const c10::Scalar& beta,
+                     std::int64_t activation, std::int64_t out_dtype, std::int64_t op_class, std::int64_t arch,
+                     bool batch_invariant);
   [[nodiscard]] auto encode() const {
-    return std::make_tuple(std::cref(a), std::cref(b), if_defined(c), if_defined(bias), if_defined(residual), alpha, beta, code_of(activation),
-                      code_of(out_dtype), code_of(request.op_class), code_of(request.arch), request.batch_invariant);
+    return std::make_tuple(std::cref(a), std::cref(b), if_defined(c), if_defined(bias), if_defined(residual), alpha,
+                           beta, code_of(activation), code_of(out_dtype), code_of(request.op_class),
+                           code_of(request.arch), request.batch_invariant);
   }
 };
 
@@ -73,7 +75,7 @@ struct BackwardCall {
   [[nodiscard]] std::array<const Tensor*, 2> tensors() const { return {&incoming, &preactivation}; }
 
   static BackwardCall decode(const Tensor& incoming, const OptionalTensor& preactivation, std::int64_t activation,
-                    std::int64_t dtype, bool wants_gradient, bool wants_bias_gradient, bool batch_invariant);
+                             std::int64_t dtype, bool wants_gradient, bool wants_bias_gradient, bool batch_invariant);
   [[nodiscard]] auto encode() const {
     return std::tuple(incoming, if_defined(preactivation), code_of(activation), code_of(dtype), wants_gradient,
                       wants_bias_gradient, batch_invariant);

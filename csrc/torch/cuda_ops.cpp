@@ -118,9 +118,13 @@ TensorTriple gated_by_pass(const GatedCall& call, const Gpu& gpu) {
   auto [up, up_preactivation] = sums_and_saved(call.up);
   Tensor output = gpu.allocate(gate.sizes(), dtype);
   const Folding folding = rows_of(output);
-  gpu.launch(Finishing{.gemm = {.m = folding.rows(), .n = checked_extent(output.size(-1), "columns"), .output = folding.view(output),
-                                .activation = call.gate.activation, .fusion = Fusion::Gated},
-                       .sums = folding.view(gate), .up_sums = folding.view(up)});
+  gpu.launch(Finishing{.gemm = {.m = folding.rows(),
+                                .n = checked_extent(output.size(-1), "columns"),
+                                .output = folding.view(output),
+                                .activation = call.gate.activation,
+                                .fusion = Fusion::Gated},
+                       .sums = folding.view(gate),
+                       .up_sums = folding.view(up)});
   return {output, preactivation, up_preactivation};
 }
 
@@ -168,7 +172,8 @@ TensorTriple hidden_backward(const HiddenBackwardCall& given) {
     call.incoming = gemm(product.call);
   }
   const Folding folding = rows_of(of_gate);
-  Finishing pass{.gemm = {.m = folding.rows(), .n = checked_extent(of_gate.size(-1), "columns")}, .sums = folding.view(call.incoming)};
+  Finishing pass{.gemm = {.m = folding.rows(), .n = checked_extent(of_gate.size(-1), "columns")},
+                 .sums = folding.view(call.incoming)};
   add_epilogue(pass.gemm, folding);
   gpu.launch(pass);
   return {of_gate, of_up, hidden};

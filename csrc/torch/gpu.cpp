@@ -39,7 +39,9 @@ void force_kernel(std::optional<std::size_t> index, plan::Division division) {
   TORCH_CHECK_VALUE(!index || *index < kernels::table().size(), "warpgemm: there is no kernel ", index.value_or(0));
   TORCH_CHECK_VALUE(division.split >= 1 && division.split <= plan::kLargestSplit && division.slices >= 1,
                     "warpgemm: split must be from 1 to ", plan::kLargestSplit, ", and slices at least 1");
-  forced = {.index = static_cast<std::int16_t>(index.value_or(-1)), .split = static_cast<std::int16_t>(division.split), .slices = division.slices};
+  forced = {.index = static_cast<std::int16_t>(index.value_or(-1)),
+            .split = static_cast<std::int16_t>(division.split),
+            .slices = division.slices};
 }
 
 // `allowTF32CuBLAS` would raise if the user had mixed PyTorch's old and new settings.
@@ -52,7 +54,9 @@ plan::Request with_tf32_setting(plan::Request request, const Gemm& gemm) {
 
 Gpu::Gpu(const Tensor& operand)
     : guard_(operand.device()),
-      machine_{.device = describe_device(operand.device().index()), .build = kernels::build_targets(), .kernels = kernels::table()},
+      machine_{.device = describe_device(operand.device().index()),
+               .build = kernels::build_targets(),
+               .kernels = kernels::table()},
       loaded_(plan::loaded_target(machine_.device, machine_.build)) {}
 
 Tensor Gpu::allocate(c10::IntArrayRef sizes, at::ScalarType dtype) const {
@@ -101,7 +105,11 @@ Tensor Gpu::realign(Matrix& operand, Extent extent, Major major) const {
 void Gpu::launch(const plan::Plan& plan, Gemm gemm) const {
   const plan::Kernel& kernel = *plan.kernel;
   if (gemm.row_sums && !kernel.sums_rows) {
-    launch(EpilogueGradient{.rows = gemm.k, .columns = gemm.m, .type = gemm.a.type, .incoming = gemm.a.transposed(), .bias_gradient = gemm.row_sums.transposed()});
+    launch(EpilogueGradient{.rows = gemm.k,
+                            .columns = gemm.m,
+                            .type = gemm.a.type,
+                            .incoming = gemm.a.transposed(),
+                            .bias_gradient = gemm.row_sums.transposed()});
     gemm.row_sums = {};
   }
 
@@ -122,8 +130,11 @@ void Gpu::launch_in_slices(const plan::Plan& plan, const Gemm& gemm) const {
   const bool is_double = gemm.a.type == DataType::Float64;
   const auto room = [&](int rows, int columns) {
     const Tensor sums = allocate({slices, rows, columns}, is_double ? at::kDouble : at::kFloat);
-    return std::pair(sums, Matrix{.data = sums.data_ptr(), .type = is_double ? DataType::Float64 : DataType::Float32,
-                     .batch_stride = sums.stride(0), .row_stride = columns, .column_stride = 1});
+    return std::pair(sums, Matrix{.data = sums.data_ptr(),
+                                  .type = is_double ? DataType::Float64 : DataType::Float32,
+                                  .batch_stride = sums.stride(0),
+                                  .row_stride = columns,
+                                  .column_stride = 1});
   };
   const auto add_up = [&](const Matrix& sums, const Matrix& total, int rows, int columns) {
     launch(Finishing{.gemm = {.batch = slices, .m = rows, .n = columns, .output = total}, .sums = sums});

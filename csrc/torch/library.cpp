@@ -1,7 +1,7 @@
 // The ops' schemas, and the private ops on every device but CUDA.
 //
-// A public op is a composite: it checks its arguments and reduces them to calls of the private ops. Exported programs hold
-// these schemas, the private ones too, so an argument is only ever added, last and with a default.
+// A public op is a composite: it checks its arguments and reduces them to calls of the private ops. Exported programs
+// hold these schemas, the private ones too, so an argument is only ever added, last and with a default.
 #include <torch/library.h>
 
 #include <string>
@@ -66,22 +66,29 @@ void register_reference(torch::Library& library) {
 TORCH_LIBRARY(warpgemm, library) {
   // A public op ends with the two modes.
   const auto define_public = [&](const std::string& start) {
-    library.def((start + ", int? arch=None, bool batch_invariant=False) -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
+    library.def((start + ", int? arch=None, bool batch_invariant=False) -> Tensor").c_str(),
+                {at::Tag::pt2_compliant_tag});
   };
-  define_public("linear(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None, *, str? activation=None, "
+  define_public(
+      "linear(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None, *, str? activation=None, "
       "ScalarType? out_dtype=None, int? op_class=None");
-  define_public("gemm(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, *, Scalar alpha=1, Scalar beta=1, "
+  define_public(
+      "gemm(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, *, Scalar alpha=1, Scalar beta=1, "
       "str? activation=None, ScalarType? out_dtype=None, int? op_class=None");
-  define_public("gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias=None, Tensor? up_bias=None, *, "
+  define_public(
+      "gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias=None, Tensor? up_bias=None, *, "
       "str? activation='silu'");
-  define_public("mlp(Tensor x, Tensor w1, Tensor w2, Tensor? b1=None, Tensor? b2=None, Tensor? residual=None, *, "
+  define_public(
+      "mlp(Tensor x, Tensor w1, Tensor w2, Tensor? b1=None, Tensor? b2=None, Tensor? residual=None, *, "
       "str? activation='gelu'");
-  define_public("gated_mlp(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, Tensor? gate_bias=None, "
+  define_public(
+      "gated_mlp(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, Tensor? gate_bias=None, "
       "Tensor? up_bias=None, Tensor? down_bias=None, Tensor? residual=None, *, str? activation='silu'");
 
   // The kernels take any strides, so a compiler need not copy an operand into the layout that it had when traced.
   const auto define_private = [&](const std::string& start, const char* results) {
-    library.def((start + ", bool batch_invariant=False) -> " + results).c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+    library.def((start + ", bool batch_invariant=False) -> " + results).c_str(),
+                {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
   };
   const std::string call =
       "(Tensor a, Tensor b, Tensor? c, Tensor? bias, Tensor? residual, Scalar alpha, Scalar beta, int activation, "
@@ -89,13 +96,19 @@ TORCH_LIBRARY(warpgemm, library) {
   define_private("_gemm" + call, "Tensor");
   define_private("_gemm_saving" + call, "(Tensor, Tensor)");
   define_private("_gemm_summing" + call, "(Tensor, Tensor)");
-  define_private("_epilogue_backward(Tensor incoming, Tensor? preactivation, int activation, int dtype, bool wants_gradient, "
-      "bool wants_bias_gradient", "(Tensor, Tensor)");
-  define_private("_gated(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias, Tensor? up_bias, int activation, "
-      "bool saves, int arch", "(Tensor, Tensor, Tensor)");
+  define_private(
+      "_epilogue_backward(Tensor incoming, Tensor? preactivation, int activation, int dtype, bool wants_gradient, "
+      "bool wants_bias_gradient",
+      "(Tensor, Tensor)");
+  define_private(
+      "_gated(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor? gate_bias, Tensor? up_bias, int activation, "
+      "bool saves, int arch",
+      "(Tensor, Tensor, Tensor)");
   define_private("_gemm_pair(Tensor a, Tensor b, Tensor a2, Tensor b2, Tensor? residual, int arch", "Tensor");
-  define_private("_hidden_backward(Tensor incoming, Tensor? b, Tensor preactivation, Tensor? up_preactivation, int activation, "
-      "bool wants_hidden, int arch", "(Tensor, Tensor, Tensor)");
+  define_private(
+      "_hidden_backward(Tensor incoming, Tensor? b, Tensor preactivation, Tensor? up_preactivation, int activation, "
+      "bool wants_hidden, int arch",
+      "(Tensor, Tensor, Tensor)");
 
   // For tensor subclasses, whose product Python leaves to F.linear. It decomposes into ATen's own ops.
   library.def("_activate(Tensor x, str activation) -> Tensor", TORCH_FN(activate));

@@ -28,9 +28,11 @@ class History {
  public:
   // For the nodes that this thread makes from now on.
   void record(Modes modes) {
-    const Change change{.thread = at::RecordFunction::currentThreadId(), .first_node = at::sequence_number::peek(), .modes = modes};
+    const Change change{
+        .thread = at::RecordFunction::currentThreadId(), .first_node = at::sequence_number::peek(), .modes = modes};
     const std::scoped_lock lock(mutex_);
-    const bool was_unused = !changes_.empty() && changes_.back().thread == change.thread && changes_.back().first_node == change.first_node;
+    const bool was_unused =
+        !changes_.empty() && changes_.back().thread == change.thread && changes_.back().first_node == change.first_node;
     if (was_unused) changes_.pop_back();
     if (changes_.size() == kRemembered) changes_.pop_front();
     changes_.push_back(change);
@@ -65,7 +67,8 @@ History& history() {
 
 void set_modes(std::optional<std::int64_t> arch, bool batch_invariant) {
   const plan::Request request = decode_request(-1, arch.value_or(-1), batch_invariant);
-  const Modes modes{.arch = static_cast<std::int16_t>(code_of(request.arch)), .batch_invariant = static_cast<std::int16_t>(batch_invariant)};
+  const Modes modes{.arch = static_cast<std::int16_t>(code_of(request.arch)),
+                    .batch_invariant = static_cast<std::int16_t>(batch_invariant)};
   current = modes;
   history().record(modes);
 }

@@ -45,7 +45,9 @@ Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
               std::optional<std::string_view> activation, std::optional<at::ScalarType> out_dtype,
               std::optional<std::int64_t> op_class, std::optional<std::int64_t> arch, bool batch_invariant) {
   return run_linear(x, {.weight = weight, .bias = bias},
-                    {.residual = residual, .activation = parse_activation(activation, "linear"), .out_dtype = out_dtype,
+                    {.residual = residual,
+                     .activation = parse_activation(activation, "linear"),
+                     .out_dtype = out_dtype,
                      .request = request_for(op_class, arch, batch_invariant, "linear")});
 }
 
@@ -72,7 +74,7 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Opt
             const c10::Scalar& alpha, const c10::Scalar& beta, std::optional<std::string_view> activation,
             std::optional<at::ScalarType> out_dtype, std::optional<std::int64_t> op_class,
             std::optional<std::int64_t> arch, bool batch_invariant) {
- check_not_scalar(a, kGemmNames.a, kGemmNames);
+  check_not_scalar(a, kGemmNames.a, kGemmNames);
   check_not_scalar(b, kGemmNames.b, kGemmNames);
   TORCH_CHECK_TYPE(is_dense(a) && is_dense(b), "warpgemm.gemm: ", is_dense(a) ? "b" : "a", " must be a dense tensor");
   const c10::SymInt depth = b.sym_size(b.dim() == 1 ? -1 : -2);
@@ -135,8 +137,8 @@ Tensor run_linear(const Tensor& x, const Layer& layer, const Epilogue& epilogue)
 Call linear_call(const Tensor& x, const Layer& layer, const Epilogue& epilogue) {
   const auto& [weight, bias, names] = layer;
   check_not_scalar(x, names.a, names);
-  TORCH_CHECK_VALUE(weight.dim() == 1 || weight.dim() == 2, "warpgemm.", names.op, ": ", names.b, " has shape ", weight.sym_sizes(),
-                    ", but must be [out_features, in_features] or [in_features]");
+  TORCH_CHECK_VALUE(weight.dim() == 1 || weight.dim() == 2, "warpgemm.", names.op, ": ", names.b, " has shape ",
+                    weight.sym_sizes(), ", but must be [out_features, in_features] or [in_features]");
 
   // The residual is not autocast: it promotes the result, as the sum does in eager PyTorch.
   Call call{.a = autocast(x),

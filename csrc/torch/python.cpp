@@ -5,6 +5,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -82,8 +83,10 @@ Explanation explain(const Tensor& x, const Tensor& weight, const OptionalTensor&
     return {.reason = "ATen runs: F.linear handles tensor subclasses, and sparse and nested tensors"};
   }
   const Call call = linear_call(x, {.weight = weight, .bias = bias},
-                    {.residual = residual, .activation = parse_activation(activation, "linear"), .out_dtype = out_dtype,
-                     .request = request_for(op_class, std::nullopt, false, "linear")});
+                                {.residual = residual,
+                                 .activation = parse_activation(activation, "linear"),
+                                 .out_dtype = out_dtype,
+                                 .request = request_for(op_class, std::nullopt, false, "linear")});
   if (!x.is_cuda()) return {.reason = "ATen runs: the tensors are on device " + x.device().str() + ", not on a GPU"};
   if (x.is_complex()) return {.reason = "ATen runs: there is no kernel for complex dtypes"};
   return explain_on_cuda(call);
@@ -93,8 +96,9 @@ Explanation explain(const Tensor& x, const Tensor& weight, const OptionalTensor&
 Explanation explain_for(const Tensor& x, const Tensor& weight, std::optional<std::string_view> activation,
                         const std::tuple<int, int, int>& device, const std::vector<std::tuple<int, bool>>& build,
                         std::optional<OpClass> op_class, std::optional<Arch> arch, bool batch_invariant) {
-  const Call call = linear_call(x, {.weight = weight}, {.activation = parse_activation(activation, "linear"),
-      .request = {.op_class = op_class, .arch = arch, .batch_invariant = batch_invariant}});
+  const Call call = linear_call(x, {.weight = weight},
+                                {.activation = parse_activation(activation, "linear"),
+                                 .request = {.op_class = op_class, .arch = arch, .batch_invariant = batch_invariant}});
   std::vector<plan::Target> targets;
   targets.reserve(build.size());
   for (const auto& [capability, is_ptx] : build) targets.push_back({.capability = capability, .is_ptx = is_ptx});
@@ -104,7 +108,49 @@ Explanation explain_for(const Tensor& x, const Tensor& weight, std::optional<std
                            .kernels = kernels::table()});
 }
 
-void force(std::optional<std::size_t> index, int split, int slices) { force_kernel(index, {.split = split, .slices = slices}); }
+using Choice = std::tuple<std::size_t, int, int>;  // a kernel's index, split and slices
+using NamedRates = std::map<std::string, double, std::less<>>;
+
+NamedRates default_rates() {
+  NamedRates named;
+  for (const auto& [name, rate] : plan::kRateNames) named.emplace(name, plan::Rates{}.*rate);
+  return named;
+}
+
+// The cycles that the planner estimates, with these rates, for each way to run an aligned bf16 product on Hopper.
+std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, const std::tuple<bool, bool>& is_k_major,
+                                   std::string_view fusion, bool is_activated, int sm_count, const NamedRates& rates) {
+  static constexpr plan::Target kBuild{.capability = arch::Sm90::kMinCapability, .is_ptx = false};
+  plan::Machine machine{
+      .device = {.capability = kBuild.capability, .sm_count = sm_count, .shared_bytes = arch::Sm90::kSharedBytes},
+      .build = std::span(&kBuild, 1),
+      .kernels = kernels::table()};
+  for (const auto& [name, rate] : plan::kRateNames) machine.rates.*rate = rates.at(std::string(name));
+
+  const auto [m, n, k] = size;
+  const auto operand = [&](std::int64_t rows, bool along_k) {
+    const auto pitch = round_up<std::int64_t>(along_k ? k : rows, kVectorBytes);
+    return Matrix{.type = DataType::BFloat16, .row_stride = along_k ? pitch : 1, .column_stride = along_k ? 1 : pitch};
+  };
+  const Gemm gemm{.m = m,
+                  .n = n,
+                  .k = k,
+                  .a = operand(m, std::get<0>(is_k_major)),
+                  .b = operand(n, std::get<1>(is_k_major)),
+                  .output = {.type = DataType::BFloat16},
+                  .activation = is_activated ? Activation::Gelu : Activation::None,
+                  .fusion = static_cast<Fusion>(std::ranges::find(kFusionNames, fusion) - kFusionNames.begin())};
+  std::map<Choice, double> cycles;
+  plan::each_plan(gemm, machine, {}, [&](const plan::Plan& plan) {
+    if (plan.kernel->loop != plan::MainLoop::Hopper) return;
+    cycles[{plan.kernel - machine.kernels.data(), plan.division.split, plan.division.slices}] = plan.cycles;
+  });
+  return cycles;
+}
+
+void force(std::optional<std::size_t> index, int split, int slices) {
+  force_kernel(index, {.split = split, .slices = slices});
+}
 
 void bind_table(py::module_& module) {
   py::class_<Kernel>(module, "_Kernel")
@@ -136,6 +182,8 @@ void bind_table(py::module_& module) {
   const py::none none;
   module.def("_explain_for", torch::wrap_pybind_function(explain_for), "x"_a, "weight"_a, "activation"_a = none,
              py::kw_only(), "device"_a, "build"_a, "op_class"_a = none, "arch"_a = none, "batch_invariant"_a = false);
+  module.def("_rates", default_rates);
+  module.def("_estimates", estimates);
   module.def("_force_kernel", torch::wrap_pybind_function(force), "index"_a, "split"_a = 1, "slices"_a = 1);
 }
 

@@ -83,7 +83,9 @@ bool goes_by_rows(const Tensor& input, bool batch_invariant) {
   if (!batch_invariant) return false;
   const plan::Request request{.batch_invariant = true};
   if (is_under_torch_func()) check_aten_may_run(request, "under torch.func");
-  if (input.is_cuda()) check_aten_may_run(request, "for complex dtypes, forward-mode AD, higher derivatives or a GPU that the build lacks");
+  if (input.is_cuda())
+    check_aten_may_run(request,
+                       "for complex dtypes, forward-mode AD, higher derivatives or a GPU that the build lacks");
   return c10::multiply_integers(input.sizes().slice(0, input.dim() - 1)) > 0;
 }
 
@@ -100,15 +102,19 @@ Tensor product_by_rows(const Tensor& a, const Tensor& b, const Tensor& bias, con
   const std::int64_t rows_each = b.dim() == 2 ? INT64_MAX : a.size(-2);
   const Tensor all = b.unsqueeze(0).flatten(0, -3);
   Tensor own;
-  return row_by_row(sizes, [&](std::int64_t number, const Tensor& row) {
-    if (number % rows_each == 0) own = fresh_copy(all[number / rows_each], b.scalar_type());
-    return product(row, own, bias, call.alpha);
-  }, a);
+  return row_by_row(
+      sizes,
+      [&](std::int64_t number, const Tensor& row) {
+        if (number % rows_each == 0) own = fresh_copy(all[number / rows_each], b.scalar_type());
+        return product(row, own, bias, call.alpha);
+      },
+      a);
 }
 
 Tensor activate(const Tensor& x, Activation activation, bool by_rows) {
   if (!by_rows || activation == Activation::None) return reference::activate(x, activation);
-  return row_by_row(x.sizes(), [&](std::int64_t /*number*/, const Tensor& row) { return reference::activate(row, activation); }, x);
+  return row_by_row(
+      x.sizes(), [&](std::int64_t /*number*/, const Tensor& row) { return reference::activate(row, activation); }, x);
 }
 
 Tensor activate_backward(const Tensor& x, Activation activation, const Tensor& gradient, bool by_rows) {
@@ -128,7 +134,8 @@ TensorPair evaluate(const Call& call, at::ScalarType dtype) {
 
   const bool by_rows = goes_by_rows(a, call.request.batch_invariant);
   Tensor sum = by_rows ? product_by_rows(a, b, bias, call) : product(a, b, bias, call.alpha);
-  if (call.c.defined() && !is_constant(call.beta, 0)) sum = by_rows ? sum + call.c.to(dtype) * call.beta : sum.add(call.c, call.beta);
+  if (call.c.defined() && !is_constant(call.beta, 0))
+    sum = by_rows ? sum + call.c.to(dtype) * call.beta : sum.add(call.c, call.beta);
   const Tensor output = activate(sum, call.activation, by_rows);
   return {call.residual.defined() ? output + call.residual : output, sum};
 }
@@ -160,14 +167,17 @@ Tensor activate(const Tensor& x, Activation activation) {
   TORCH_INTERNAL_ASSERT(false);
 }
 
-bool is_under_torch_func() { return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode); }
+bool is_under_torch_func() {
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
 
 Tensor gemm(const Call& call) { return rounded(std::get<0>(evaluate(call, compute_dtype(call))), call.out_dtype); }
 
 TensorPair gemm_saving(const Call& call) {
   const auto [output, sum] = evaluate(call, compute_dtype(call));
   const at::ScalarType dtype = result_dtype(call.a.scalar_type());
-  return {rounded(output, call.out_dtype), call.activation == Activation::None ? fresh_copy(sum, dtype) : rounded(sum, dtype)};
+  return {rounded(output, call.out_dtype),
+          call.activation == Activation::None ? fresh_copy(sum, dtype) : rounded(sum, dtype)};
 }
 
 TensorPair gemm_summing(const Call& call) {
@@ -210,7 +220,8 @@ Tensor gemm_pair(const PairCall& call) {
 TensorTriple hidden_backward(const HiddenBackwardCall& call) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::ScalarType dtype = call.incoming.scalar_type();
-  const Tensor unrounded = call.b.defined() ? std::get<0>(evaluate(call.product(), fused_dtype(call.incoming))) : call.incoming;
+  const Tensor unrounded =
+      call.b.defined() ? std::get<0>(evaluate(call.product(), fused_dtype(call.incoming))) : call.incoming;
   const Tensor incoming = unrounded.to(sum_dtype(dtype));
   const Tensor gate = call.preactivation.to(sum_dtype(dtype));
   const Tensor& up = call.up_preactivation;

@@ -137,6 +137,9 @@ void a_capability_gets_the_newest_architecture_that_it_reaches() {
   CHECK(arch::features_of(110).has_tcgen05() && !arch::features_of(121).has_tcgen05());
   CHECK(arch::Sm90::kFeatures.has_wgmma() && !arch::Sm100::kFeatures.has_wgmma());
   CHECK(arch::Sm61::kFeatures.has_dp4a() && !arch::Sm60::kFeatures.has_dp4a());
+  CHECK(arch::Sm70::kFeatures.has_wmma() && !arch::Sm61::kFeatures.has_wmma());
+  CHECK(arch::Sm75::kFeatures.has_mma_sync() && !arch::Sm72::kFeatures.has_mma_sync());
+  CHECK(arch::Sm80::kFeatures.has_async_copy() && !arch::Sm75::kFeatures.has_async_copy());
   CHECK(arch::Sm75::kMinCapability == 75 && arch::Sm75::kSharedBytes == 65536);
 }
 
@@ -180,6 +183,20 @@ void scheduler_reaches_the_largest_sizes() {
     CHECK(last.batch == output.batch - 1 && last.row + 64 >= output.rows && last.column + 64 >= output.columns);
   }
   CHECK(!Order::can_number({1, largest, largest}) && !Order::can_number({largest, 65, 1}));
+}
+
+void shares_of_k_cover_it_once_and_evenly() {
+  for (int count = 0; count < 40; ++count) {
+    for (int parts = 1; parts < 10; ++parts) {
+      int next = 7;
+      for (int part = 0; part < parts; ++part) {
+        const kernel::Steps share = kernel::Steps{7, count}.share(part, parts);
+        CHECK(share.first == next && share.count >= count / parts && share.count <= ceil_div(count, parts));
+        next += share.count;
+      }
+      CHECK(next == 7 + count);
+    }
+  }
 }
 
 void ring_cursor_skips_as_it_advances() {
@@ -279,6 +296,7 @@ const std::map<std::string, void (*)()> kTests = {
     TEST(swizzle_matches_the_hardware_patterns),
     TEST(layout_gives_each_element_its_own_place<OperandLayout<192, Major::K>>),
     TEST(layout_gives_each_element_its_own_place<OperandLayout<192, Major::MN>>),
+    TEST(layout_gives_each_element_its_own_place<OperandLayout<96, Major::MN>>),
     TEST(ldmatrix_delivers_the_instructions_fragments<Major::K, 32, 1>),
     TEST(ldmatrix_delivers_the_instructions_fragments<Major::K, 32, 2>),
     TEST(ldmatrix_delivers_the_instructions_fragments<Major::K, 64, 1>),
@@ -295,6 +313,7 @@ const std::map<std::string, void (*)()> kTests = {
     TEST(scheduler_visits_every_tile_once),
     TEST(scheduler_keeps_a_wave_compact),
     TEST(scheduler_reaches_the_largest_sizes),
+    TEST(shares_of_k_cover_it_once_and_evenly),
     TEST(ring_cursor_skips_as_it_advances),
     TEST(activations_and_derivatives_are_within_their_stated_error),
     TEST(exact_activations_have_fp64s_accuracy),

@@ -57,66 +57,124 @@ __device__ float read(const Matrix& matrix, int row, int column) {
   return matrix.type == DataType::Float32 ? *matrix.at<float>(at) : widen(*matrix.at<BFloat16>(at));
 }
 
+__device__ float product(const Matrix& a, const Matrix& b, int row, int column, int depth) {
+  float sum = 0;
+  for (int k = 0; k < (a ? depth : 0); ++k) sum += read(a, row, k) * read(b, column, k);
+  return sum;
+}
+
+// The activation is ReLU or none.
 __global__ void count_wrong(Gemm gemm, int* wrong) {
   const int row = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
   if (column >= gemm.n) return;
-  float sum = read(gemm.bias, 0, column) + gemm.beta.as<float>() * read(gemm.c, row, column);
-  for (int k = 0; k < gemm.k; ++k) sum += read(gemm.a, row, k) * read(gemm.b, column, k);
-  const float result = (gemm.activation == Activation::Relu ? fmaxf(sum, 0) : sum) + read(gemm.residual, row, column);
-  const auto differs = [&](const Matrix& matrix, float exact) {
+  const auto check = [&](const Matrix& matrix, float exact) {
     const float rounded = matrix.type == DataType::Float32 ? exact : widen(__float2bfloat16_rn(exact));
-    return matrix && read(matrix, row, column) != rounded;
+    if (matrix && read(matrix, row, column) != rounded) atomicAdd(wrong, 1);
   };
-  if (differs(gemm.output, result) || differs(gemm.preactivation, sum)) atomicAdd(wrong, 1);
+  const auto activate = [&](float value) { return gemm.activation == Activation::Relu ? fmaxf(value, 0) : value; };
+  const float sum = product(gemm.a, gemm.b, row, column, gemm.k) + product(gemm.a2, gemm.b2, row, column, gemm.k) +
+                    read(gemm.bias, 0, column) + gemm.beta.as<float>() * read(gemm.c, row, column);
+  if (gemm.fusion == Fusion::Linear) {
+    check(gemm.preactivation, sum);
+    check(gemm.output, activate(sum) + read(gemm.residual, row, column));
+    if (column > 0) return;
+    float total = 0;
+    for (int k = 0; k < gemm.k; ++k) total += read(gemm.a, row, k);
+    check(gemm.row_sums, total);
+  } else if (gemm.fusion == Fusion::Gated) {
+    const float up = product(gemm.a, gemm.b2, row, column, gemm.k) + read(gemm.up_bias, 0, column);
+    check(gemm.preactivation, sum);
+    check(gemm.up_preactivation, up);
+    check(gemm.output, activate(sum) * up);
+  } else {
+    const float gate = read(gemm.preactivation, row, column);
+    const float up = gemm.up_preactivation ? read(gemm.up_preactivation, row, column) : 1;
+    check(gemm.output, gate > 0 ? sum * up : 0);
+    check(gemm.up_output, sum * activate(gate));
+    check(gemm.hidden, activate(gate) * up);
+  }
 }
 
+constexpr int kInputs = 4, kOutputs = 3;
+
 struct Memory {
-  BFloat16* inputs;   // a, b and a source
-  BFloat16* outputs;  // the preactivation, and room for an fp32 output
+  BFloat16* inputs;   // a, b and two more
+  BFloat16* outputs;  // an fp32 output takes the last two
   int* wrong;
 };
 
-// Epilogue 0 is bare, 1 to 3 use the staging buffers in each of their orders, and 4 stores directly.
-constexpr int kEpilogues = 5;
+// Linear: 0 is a bare pair, or has row sums; 1 to 3 use the staging buffers in each of their orders; 4 stores directly.
+// The others go with and without their optional matrices.
+constexpr int epilogues(Fusion fusion) { return fusion == Fusion::Linear ? 5 : 2; }
 
-Gemm make_gemm(const Memory& memory, int m, int n, int k, Major major, int epilogue) {
+Gemm make_gemm(const Memory& memory, int m, int n, int k, Major major_a, Major major_b, Fusion fusion, bool sums_rows,
+               int epilogue) {
   const auto matrix = [](BFloat16* data) { return Matrix{data, DataType::BFloat16, 0, kPitch, 1}; };
-  const auto operand = [&](BFloat16* data) { return major == Major::K ? matrix(data) : matrix(data).transposed(); };
-  const Matrix source = matrix(memory.inputs + 2 * kElements);
-  Gemm gemm{.m = m, .n = n, .k = k, .a = operand(memory.inputs), .b = operand(memory.inputs + kElements), .beta = 2};
-  gemm.output = matrix(memory.outputs + kElements);
-  if (epilogue > 0) gemm.bias = source, gemm.bias.row_stride = 0, gemm.activation = Activation::Relu;
-  if (epilogue == 1) gemm.c = source;
-  if (epilogue >= 2) gemm.residual = source;
-  if (epilogue == 1 || epilogue == 3) gemm.preactivation = matrix(memory.outputs);
-  if (epilogue == 4) gemm.output.type = DataType::Float32;
+  const auto input = [&](int i, Major major = Major::K) {
+    const Matrix rows = matrix(memory.inputs + i * kElements);
+    return major == Major::K ? rows : rows.transposed();
+  };
+  const auto output = [&](int i) { return matrix(memory.outputs + i * kElements); };
+  const auto bias = [&](int i) { return Matrix{input(i).data, DataType::BFloat16, 0, 0, 1}; };
+  Gemm gemm{.m = m,
+            .n = n,
+            .k = k,
+            .a = input(0, major_a),
+            .b = input(1, major_b),
+            .output = output(1),
+            .beta = 2,
+            .activation = Activation::Relu,
+            .fusion = fusion};
+  if (fusion == Fusion::Gated) {
+    gemm.b2 = input(2);
+    if (epilogue == 1)
+      gemm.bias = bias(2), gemm.up_bias = bias(3), gemm.preactivation = output(0), gemm.up_preactivation = output(2);
+  } else if (fusion != Fusion::Linear) {
+    gemm.preactivation = input(2);
+    if (fusion == Fusion::GatedDerivative) gemm.up_preactivation = input(3), gemm.up_output = output(2);
+    if (epilogue == 1) gemm.hidden = output(0);
+  } else if (epilogue == 0) {
+    gemm.activation = Activation::None;
+    if (sums_rows) gemm.row_sums = output(0);
+    if (!sums_rows) gemm.a2 = input(2, major_a), gemm.b2 = input(3, major_b);
+  } else {
+    gemm.bias = bias(2);
+    (epilogue == 1 ? gemm.c : gemm.residual) = input(2);
+    if (epilogue == 1 || epilogue == 3) gemm.preactivation = output(0);
+    if (epilogue == 4) gemm.output.type = DataType::Float32;
+  }
   return gemm;
 }
 
-template <class Config, Major Layout>
+template <class Config, Major MajorA, Major MajorB, Fusion Kind>
 int stress(const char* name, const Memory& memory) {
-  using Kernel = kernel::HopperGemm<Config, BFloat16, Layout, Layout, epilogue::BuiltIn, Dawdling>;
+  using Kernel = kernel::HopperGemm<Config, BFloat16, MajorA, MajorB, Kind, Dawdling>;
   constexpr int kClusterM = Config::Cluster::kM, kClusterN = Config::Cluster::kN;
   int runs = 0, failures = 0;
-  for (int steps = 0; steps <= 2 * Config::kStages + 1; ++steps) {
+  const auto run = [&](const Gemm& gemm, int blocks, int split) {
+    int wrong = 0;
+    require(cudaMemset(memory.outputs, 0xff, kOutputs * kElements * sizeof(BFloat16)));
+    require(cudaMemset(memory.wrong, 0, sizeof(int)));
+    require(Kernel::launch(gemm, {.device = 0, .sm_count = blocks, .stream = nullptr}, split));
+    count_wrong<<<dim3(gemm.m, ceil_div(gemm.n, 128)), 128>>>(gemm, memory.wrong);
+    require(cudaMemcpy(&wrong, memory.wrong, sizeof(int), cudaMemcpyDeviceToHost));
+    if (++runs; wrong != 0 && failures++ < 5) {
+      std::printf("%s: %d wrong at M=%d N=%d K=%d, %d blocks, split %d\n", name, wrong, gemm.m, gemm.n, gemm.k, blocks,
+                  split);
+    }
+  };
+
+  for (int steps = 0; steps <= std::min(2 * Config::kStages + 1, kPitch / Kernel::kDepth); ++steps) {
     for (const auto [rows, columns] : {std::pair{1, 1}, {3, 1}, {1, 3}, {2, 2}, {3, 3}, {5, 3}}) {
       const int cluster_tiles = ceil_div(rows, kClusterM) * ceil_div(columns, kClusterN);
-      for (int tiles_a_block = 1; tiles_a_block <= std::min(3, cluster_tiles); ++tiles_a_block) {
-        for (int epilogue = 0; epilogue < kEpilogues; ++epilogue, ++runs) {
-          const Gemm gemm = make_gemm(memory, rows * Config::Tile::kM - 3, columns * Config::Tile::kN - 8,
-                                      std::max(steps * 64 - 5, 0), Layout, epilogue);
-          const int blocks = ceil_div(cluster_tiles, tiles_a_block) * kClusterM * kClusterN;
-          int wrong = 0;
-          require(cudaMemset(memory.outputs, 0xff, 3 * kElements * sizeof(BFloat16)));
-          require(cudaMemset(memory.wrong, 0, sizeof(int)));
-          require(Kernel::launch(gemm, {.device = 0, .sm_count = blocks, .stream = nullptr}));
-          count_wrong<<<dim3(gemm.m, ceil_div(gemm.n, 128)), 128>>>(gemm, memory.wrong);
-          require(cudaMemcpy(&wrong, memory.wrong, sizeof(int), cudaMemcpyDeviceToHost));
-          if (wrong != 0 && failures++ < 5) {
-            std::printf("%s: %d wrong at M=%d N=%d K=%d, %d blocks, epilogue %d\n", name, wrong, gemm.m, gemm.n, gemm.k,
-                        blocks, epilogue);
-          }
+      for (int epilogue = 0; epilogue < epilogues(Kind); ++epilogue) {
+        const Gemm gemm =
+            make_gemm(memory, rows * Config::Tile::kM - 3, columns * Config::Tile::kN / kSumsPerOutput<Kind> - 8,
+                      std::max(steps * Kernel::kDepth - 5, 0), MajorA, MajorB, Kind, Kernel::kSumsRows, epilogue);
+        for (int tiles_a_block = 1; tiles_a_block <= std::min(3, cluster_tiles); ++tiles_a_block) {
+          run(gemm, ceil_div(cluster_tiles, tiles_a_block) * kClusterM * kClusterN, 1);
         }
+        if (Kernel::kCanSplit) run(gemm, cluster_tiles, 2 + runs % 7);
       }
     }
   }
@@ -126,7 +184,8 @@ int stress(const char* name, const Memory& memory) {
 
 }  // namespace
 
-#define STRESS(Config, layout) stress<kernels::Config, Major::layout>(#Config " " #layout, memory)
+#define STRESS(Config, a, b, fusion) \
+  stress<kernels::Config, Major::a, Major::b, Fusion::fusion>(#Config " " #a " " #b " " #fusion, memory)
 
 int main(int count, char** arguments) {
   if (count > 1 && std::string_view(arguments[1]) == "hang") {
@@ -135,12 +194,15 @@ int main(int count, char** arguments) {
     return 0;
   }
   Memory memory;
-  require(cudaMalloc(&memory.inputs, 3 * kElements * sizeof(BFloat16)));
-  require(cudaMalloc(&memory.outputs, 3 * kElements * sizeof(BFloat16)));
+  require(cudaMalloc(&memory.inputs, kInputs * kElements * sizeof(BFloat16)));
+  require(cudaMalloc(&memory.outputs, kOutputs * kElements * sizeof(BFloat16)));
   require(cudaMalloc(&memory.wrong, sizeof(int)));
-  fill<<<3 * kElements / 256, 256>>>(memory.inputs, 1);
-  const int failures = STRESS(Shared128x256, K) + STRESS(Shared128x256, MN) + STRESS(Turns128x192, K) +
-                       STRESS(Turns128x192, MN) + STRESS(Turns128x128, K) + STRESS(Turns64x192, K) +
-                       STRESS(Turns64x128, K) + STRESS(Turns64x64, K);
+  fill<<<kInputs * kElements / 256, 256>>>(memory.inputs, 1);
+  // One kernel for each arrangement of roles, barriers and buffers.
+  const int failures = STRESS(Shared128x256Pair, K, K, Linear) + STRESS(Turns128x192Pair, K, MN, Linear) +
+                       STRESS(Turns128x128, MN, MN, Linear) + STRESS(Shared192x96, MN, MN, Linear) +
+                       STRESS(Shared128x64, K, K, Linear) + STRESS(Shared16x32, K, K, Linear) +
+                       STRESS(Turns128x128, K, K, Gated) + STRESS(Shared64x64, K, K, Gated) +
+                       STRESS(Derivative128x128, K, MN, Derivative) + STRESS(Shared64x64, K, MN, GatedDerivative);
   return failures == 0 ? 0 : 1;
 }

@@ -59,7 +59,8 @@ struct Mbarrier {
 // Makes initialised mbarriers visible to the cluster, at its next sync_cluster.
 WARPGEMM_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Every thread of the cluster arrives, and then waits. What it wrote before arriving, the others may read after waiting.
+// Every thread of the cluster arrives, and then waits. What it wrote before arriving, the others may read after
+// waiting.
 WARPGEMM_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 WARPGEMM_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 

@@ -66,6 +66,13 @@ WARPGEMM_DEVICE int cluster_count() {
   return count;
 }
 
+// Read anew each time, as unhoisted_lane_id is.
+WARPGEMM_DEVICE int cluster_size() {
+  int size;
+  asm volatile("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  return size;
+}
+
 // The SM that the thread is on now. Ids need not be consecutive, and a preempted block may move.
 WARPGEMM_DEVICE int sm_id() {
   int sm;

@@ -23,22 +23,23 @@ inline cudaError_t encode_tensor_map(CUtensorMap& to, const Matrix& matrix, Exte
   if (encode == nullptr) return cudaErrorCallRequiresNewerDriver;
 
   const int element_bytes = size_of(matrix.type);
-  
+
   // The driver checks even the stride of a dimension of size one, which may be anything.
   const auto stride_bytes = [&](int size, std::int64_t stride) -> cuuint64_t {
     return size > 1 ? stride * element_bytes : kVectorBytes;
   };
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(extent.columns), static_cast<cuuint64_t>(extent.rows),
                               static_cast<cuuint64_t>(extent.batch)};
-  const cuuint64_t strides[] = {stride_bytes(extent.rows, matrix.row_stride), stride_bytes(extent.batch, matrix.batch_stride)};
+  const cuuint64_t strides[] = {stride_bytes(extent.rows, matrix.row_stride),
+                                stride_bytes(extent.batch, matrix.batch_stride)};
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_columns), static_cast<cuuint32_t>(box_rows), 1};
   const cuuint32_t element_steps[] = {1, 1, 1};
   const auto pattern = box_columns * element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   const auto bits = element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   const auto type = matrix.type == DataType::Float32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : bits;
   const auto attempt = [&] {
-    return encode(&to, type, 3, matrix.data, sizes, strides, box, element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  pattern, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encode(&to, type, 3, matrix.data, sizes, strides, box, element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, pattern,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
 
   CUresult result = attempt();

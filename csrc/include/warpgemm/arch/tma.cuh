@@ -17,45 +17,38 @@ WARPGEMM_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// How long L2 keeps what a load reads.
-struct CachePolicy {
-  std::uint64_t bits;
+// clang-format off
+#define WARPGEMM_TMA_LOAD(options, operands, ...)                                                   \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" options \
+               " [%0], [%1, {%2, %3, %4}], [%5]" operands ";"                                        \
+               ::"r"(to), "l"(&map), "r"(box.column), "r"(box.row), "r"(box.batch), "r"(barrier.address) __VA_OPT__(,) __VA_ARGS__ : "memory")
+// clang-format on
 
-  // Data that is read once leaves first, so that it pushes out nothing that is still of use.
-  static WARPGEMM_DEVICE CachePolicy of(bool is_read_once) {
-    std::uint64_t first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    return {is_read_once ? first : normal};
-  }
-};
-
-// The whole box's bytes are counted on `barrier` when they have arrived.
-WARPGEMM_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, Position box, Mbarrier barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
-      "l"(&map), "r"(box.column), "r"(box.row), "r"(box.batch), "r"(barrier.address)
-      : "memory");
-}
-
-// With several `Blocks`, the whole cluster, this reads once and delivers to the same address and barrier in each.
-template <int Blocks>
-WARPGEMM_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, Position box, Mbarrier barrier, CachePolicy policy) {
-  if constexpr (Blocks == 1) {
-    asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(&map), "r"(box.column), "r"(box.row), "r"(box.batch), "r"(barrier.address), "l"(policy.bits)
-      : "memory");
+// The whole box's bytes are counted on `barrier` when they have arrived. With several `Blocks`, the whole cluster, it
+// is read once and delivered to the same address and barrier in each.
+//
+// What `is_read_once` leaves L2 first, and so pushes out nothing that is still of use. Other loads carry no policy at
+// all: with an explicit evict_normal, L2 no longer merges the requests of neighbouring SMs, which costs up to 40%.
+template <int Blocks = 1>
+WARPGEMM_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, Position box, Mbarrier barrier,
+                              bool is_read_once = false) {
+  constexpr std::uint16_t kRanks = (1 << Blocks) - 1;
+  if (is_read_once) {
+    std::uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    if constexpr (Blocks == 1) {
+      WARPGEMM_TMA_LOAD(".L2::cache_hint", ", %6", "l"(policy));
+    } else {
+      WARPGEMM_TMA_LOAD(".multicast::cluster.L2::cache_hint", ", %6, %7", "h"(kRanks), "l"(policy));
+    }
+  } else if constexpr (Blocks == 1) {
+    WARPGEMM_TMA_LOAD("", "");
   } else {
-    asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
-      "l"(&map), "r"(box.column), "r"(box.row), "r"(box.batch), "r"(barrier.address), "h"(std::uint16_t{(1 << Blocks) - 1}), "l"(policy.bits)
-      : "memory");
+    WARPGEMM_TMA_LOAD(".multicast::cluster", ", %6", "h"(kRanks));
   }
 }
+
+#undef WARPGEMM_TMA_LOAD
 
 // Brings a box as far as L2.
 WARPGEMM_DEVICE void tma_prefetch(const CUtensorMap& map, Position box) {

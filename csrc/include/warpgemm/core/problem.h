@@ -122,7 +122,8 @@ inline bool can_stage_epilogue(const Gemm& gemm) {
   };
   return size_of(gemm.a.type) == 2 && std::int64_t{gemm.n} * size_of(gemm.a.type) % kVectorBytes == 0 &&
          !(gemm.c && gemm.residual) && can_move(gemm.output) && can_move(gemm.preactivation) && can_move(gemm.c) &&
-         can_move(gemm.residual) && can_move(gemm.up_preactivation) && can_move(gemm.up_output) && can_move(gemm.hidden);
+         can_move(gemm.residual) && can_move(gemm.up_preactivation) && can_move(gemm.up_output) &&
+         can_move(gemm.hidden);
 }
 
 // What is left of a Gemm once its sums are in memory, as a pass of its own:

@@ -15,16 +15,16 @@ struct StagedMatrices {
 
   template <class Piece>
   cudaError_t encode(const Gemm& gemm) {
-    const std::pair<CUtensorMap&, const Matrix&> all[] = {
-        {output, gemm.output},
-        {addend, gemm.c ? gemm.c : gemm.residual},
-        {preactivation, gemm.preactivation},
-        {up_preactivation, gemm.up_preactivation},
-        {up_output, gemm.up_output},
-        {hidden, gemm.hidden}};
+    const std::pair<CUtensorMap&, const Matrix&> all[] = {{output, gemm.output},
+                                                          {addend, gemm.c ? gemm.c : gemm.residual},
+                                                          {preactivation, gemm.preactivation},
+                                                          {up_preactivation, gemm.up_preactivation},
+                                                          {up_output, gemm.up_output},
+                                                          {hidden, gemm.hidden}};
     for (const auto& [map, matrix] : all) {
       if (!matrix) continue;
-      const cudaError_t error = arch::encode_tensor_map(map, matrix, gemm.output_extent(), Piece::kRows, Piece::kColumns);
+      const cudaError_t error =
+          arch::encode_tensor_map(map, matrix, gemm.output_extent(), Piece::kRows, Piece::kColumns);
       if (error != cudaSuccess) return error;
     }
     return cudaSuccess;
@@ -32,8 +32,9 @@ struct StagedMatrices {
 };
 
 // For 16-bit elements. A derivative loads and stores at once, with half of the warp's `Buffers` for each. The other
-// epilogues do so in separate passes, and each pass has them all. Inputs that do not fit the buffers are prefetched only where the
-// tensor cores wait for the epilogue: behind another tile's products, the prefetches cost more than the wait.
+// epilogues do so in separate passes, and each pass has them all. Inputs that do not fit the buffers are prefetched
+// only where the tensor cores wait for the epilogue: behind another tile's products, the prefetches cost more than the
+// wait.
 template <class Element, class Walk, Fusion Kind, int Buffers, bool Prefetches, class Pacing>
 class StagedIo {
   using Piece = typename Walk::Piece;

@@ -3,8 +3,8 @@
 // `each(step)` calls `step` on the pieces in hand, and `Io` moves a piece to and from memory. Each step is a pass over
 // the pieces, so an absent step costs one uniform branch, and the steps' code adds up instead of multiplying.
 //
-// With `StoresEarly`, a piece that needs nothing after its activation is stored at once, while the next is computed:
-// up to 8% on a short K, for a copy of the store's code in each activation.
+// With `StoresEarly`, a linear piece that needs nothing after its activation is stored at once, while the next is
+// computed: up to 8% on a short K, for a copy of the store's code in each activation.
 #pragma once
 
 #include "warpgemm/core/problem.h"
@@ -58,7 +58,7 @@ WARPGEMM_DEVICE void linear_steps(Each each, const Gemm& gemm, const Activations
   each([&](auto& piece, int index) { io.store_output(piece, index); });
 }
 
-template <bool StoresEarly, class Each, class Activations, class Io>
+template <class Each, class Activations, class Io>
 WARPGEMM_DEVICE void gated_steps(Each each, const Gemm& gemm, const Activations& activations, Io& io) {
   const auto& matrices = io.matrices();
   if (gemm.bias) each([&](auto& gate, auto& /*up*/, int index) { io.scale_and_add_bias(gate, index); });
@@ -70,16 +70,16 @@ WARPGEMM_DEVICE void gated_steps(Each each, const Gemm& gemm, const Activations&
     });
   }
   activations.template with_functor<MathFor<typename Io::Result>>(gemm, [&](auto functor) {
-    each([&]<class Piece>(Piece& gate, Piece& up, int index) {
+    each([&]<class Piece>(Piece& gate, Piece& up, int /*index*/) {
 #pragma unroll
       for (int i = 0; i < Piece::kValues; ++i) gate.values[i] = functor.forward(gate.values[i]) * up.values[i];
-      if (StoresEarly) io.store(gate, index, matrices.output);
     });
   });
-  if (!StoresEarly) each([&](auto& gate, auto& /*up*/, int index) { io.store(gate, index, matrices.output); });
+  each([&](auto& gate, auto& /*up*/, int index) { io.store(gate, index, matrices.output); });
 }
 
-// There are no registers for a pass of saved values beside the sums, so a piece goes all the way before the next starts.
+// There are no registers for a pass of saved values beside the sums, so a piece goes all the way before the next
+// starts.
 template <bool IsGated, class Piece, class Activations, class Io>
 WARPGEMM_DEVICE void differentiate_piece(Piece& piece, int index, const Gemm& gemm, const Activations& activations,
                                          Io& io) {
@@ -106,10 +106,12 @@ WARPGEMM_DEVICE void run_steps(Each each, const Gemm& gemm, const Activations& a
   if constexpr (Kind == Fusion::Linear) {
     linear_steps<StoresEarly>(each, gemm, activations, io);
   } else if constexpr (Kind == Fusion::Gated) {
-    gated_steps<StoresEarly>(each, gemm, activations, io);
+    gated_steps(each, gemm, activations, io);
   } else if constexpr (StoresEarly) {
     activations.template with_functor<MathFor<typename Io::Result>>(gemm, [&]<class Functor>(Functor functor) {
-      each([&](auto& piece, int index) { differentiate_piece<kIsGated>(piece, index, gemm, Always<Functor>{functor}, io); });
+      each([&](auto& piece, int index) {
+        differentiate_piece<kIsGated>(piece, index, gemm, Always<Functor>{functor}, io);
+      });
     });
   } else {
     each([&](auto& piece, int index) { differentiate_piece<kIsGated>(piece, index, gemm, activations, io); });

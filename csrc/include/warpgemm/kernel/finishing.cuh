@@ -66,7 +66,8 @@ struct FinishingKernel {
     Vector<Element> output;
     epilogue::with_activation<Math>(gemm.activation, [&](auto functor) {
 #pragma unroll
-      for (int i = 0; i < kVectorElements; ++i) assign(output.elements[i], functor.forward(gate.elements[i]) * up.elements[i]);
+      for (int i = 0; i < kVectorElements; ++i)
+        assign(output.elements[i], functor.forward(gate.elements[i]) * up.elements[i]);
     });
     output.store(gemm.output, at, gemm.n);
   }

@@ -29,7 +29,8 @@ class HopperGemm {
  public:
   static constexpr int kThreads = Block::kThreads, kMinBlocks = Block::kMinBlocks, kSharedBytes = Block::kSharedBytes;
   static constexpr int kDepth = Loader::kDepth;
-  static constexpr bool kCanSplit = Block::kCanSplit, kCanSlice = kCanSplit && Kind == Fusion::Linear, kSumsRows = Block::kSumsRows;
+  static constexpr bool kCanSplit = Block::kCanSplit, kCanSlice = kCanSplit && Kind == Fusion::Linear,
+                        kSumsRows = Block::kSumsRows;
 
   struct Parameters {
     Loader operands;
@@ -62,7 +63,9 @@ class HopperGemm {
       if (const cudaError_t error = parameters.staged.template encode<typename Block::Walk::Piece>(gemm)) return error;
     }
     const bool is_persistent = split == 1 && !gemm.batch_slices_k;
-    const int clusters = is_persistent ? std::clamp(arch::sms_in_clusters(queue.sm_count, Block::kSharers) / Block::kSharers, 1, tiles) : tiles;
+    const int clusters =
+        is_persistent ? std::clamp(arch::sms_in_clusters(queue.sm_count, Block::kSharers) / Block::kSharers, 1, tiles)
+                      : tiles;
     const int size = split * Block::kSharers;
     return kernel::launch<HopperGemm>(parameters, {.blocks = clusters * size, .cluster_size = size}, queue);
   }
@@ -70,10 +73,10 @@ class HopperGemm {
   static WARPGEMM_DEVICE void run(const Parameters& parameters, char* shared) {
 #if WARPGEMM_HAS_SM90A
     const int warp = arch::warp_id();
-    const Share share(parameters);
     set_up(parameters, arch::shared_address(shared), warp);
     if (warp >= Block::kConsumerWarps) {
       if constexpr (Block::kMovesRegisters) arch::shrink_registers<Block::kProducerRegisters>();
+      const Share share(parameters);
       if (warp == Block::kConsumerWarps) {
         arch::by_one_lane([&] { produce(parameters, share, arch::shared_address(shared)); });
       }
@@ -83,7 +86,7 @@ class HopperGemm {
       }
     } else {
       if constexpr (Block::kMovesRegisters) arch::grow_registers<Block::kConsumerRegisters>();
-      consume(parameters, share, shared, warp);
+      consume(parameters, Share(parameters), shared, warp);
     }
 #else
     __trap();
@@ -108,7 +111,7 @@ class HopperGemm {
       if (is_split()) steps = steps.share(rank, size);
     }
 
-    WARPGEMM_DEVICE bool is_split() const { return kCanSplit && size > 1; }
+    static WARPGEMM_DEVICE bool is_split() { return kCanSplit && arch::cluster_size() > 1; }
 
     // This block's part of a cluster's tile. It may lie wholly outside the output: the block then multiplies zeros and
     // stores nothing, but still fetches its share for the others.
@@ -139,9 +142,11 @@ class HopperGemm {
     const int rows = parameters.order.band_tiles(), columns = parameters.order.columns();
     const int first = share.steps.first, end = first + min(share.steps.count, parameters.knobs[0]);
 #pragma unroll 1
-    for (int step = first + tile.row / (Tile::kM * Cluster::kM); step < end; step += rows) parameters.operands.prefetch_b(tile, step, share.rank);
+    for (int step = first + tile.row / (Tile::kM * Cluster::kM); step < end; step += rows)
+      parameters.operands.prefetch_b(tile, step, share.rank);
 #pragma unroll 1
-    for (int step = first + tile.column / (Block::kOutputColumns * Cluster::kN); step < end; step += columns) parameters.operands.prefetch_a(tile, step, share.rank);
+    for (int step = first + tile.column / (Block::kOutputColumns * Cluster::kN); step < end; step += columns)
+      parameters.operands.prefetch_a(tile, step, share.rank);
   }
 
   static WARPGEMM_DEVICE void produce(const Parameters& parameters, const Share& share, arch::SharedAddress shared) {
@@ -150,18 +155,25 @@ class HopperGemm {
     prefetch(parameters, share);
     for (int index = share.cluster; index < parameters.order.count(); index += share.clusters) {
       const Position tile = share.tile(parameters, index);
-      if (index == share.cluster) { if (parameters.knobs[1]) arch::follow_previous_grid(); else asm volatile("griddepcontrol.wait;":::"memory"); }  // KNOB
+      if (index == share.cluster) {
+        if (parameters.knobs[1])
+          arch::follow_previous_grid();
+        else
+          asm volatile("griddepcontrol.wait;" ::: "memory");
+      }  // KNOB
 #pragma unroll 1
       for (int step = 0; step < share.steps.count; ++step, cursor.advance()) {
         const arch::Mbarrier full = ring.acquire(cursor, parameters.operands.arriving_bytes());
         Pacing::pause();
-        parameters.operands.load(shared + cursor.stage * Loader::kBytes, tile, share.steps.first + step, share.rank, full);
+        parameters.operands.load(shared + cursor.stage * Loader::kBytes, tile, share.steps.first + step, share.rank,
+                                 full);
       }
     }
     ring.drain(cursor);
   }
 
-  static WARPGEMM_DEVICE void consume(const Parameters& parameters, const Share& share, char* shared_pointer, int warp) {
+  static WARPGEMM_DEVICE void consume(const Parameters& parameters, const Share& share, char* shared_pointer,
+                                      int warp) {
     const Gemm& gemm = parameters.gemm;
     const arch::SharedAddress shared = arch::shared_address(shared_pointer);
     const int consumer = warp / arch::kWarpgroupWarps, steps = share.steps.count;
@@ -187,7 +199,7 @@ class HopperGemm {
     const int first = share.cluster + (kTakeTurns ? consumer * share.clusters : 0);
     const int stride = share.clusters * (kTakeTurns ? Block::kConsumers : 1);
 
-    asm volatile("griddepcontrol.wait;":::"memory");  // KNOB
+    asm volatile("griddepcontrol.wait;" ::: "memory");  // KNOB
     for (int index = first; index < parameters.order.count(); index += stride) {
       Accumulator sum;
       RowSums row_sums;
@@ -234,7 +246,8 @@ class HopperGemm {
       }
       if (kTakeTurns) cursor.skip(steps);
 
-      if (share.is_split()) sum_cluster(sum, row_sums, share, shared_pointer + warp * Block::kPartialBytes, has_rows, finishes);
+      if (share.is_split())
+        sum_cluster(sum, row_sums, share, shared_pointer + warp * Block::kPartialBytes, has_rows, finishes);
       if (!finishes) continue;
       row_sums.store(gemm, origin);
       finish(sum, parameters, io, origin);

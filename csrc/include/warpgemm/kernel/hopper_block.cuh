@@ -60,7 +60,8 @@ struct HopperBlock {
   using Ring = Pipeline<Config::kStages, kSharers, Pacing>;
   using GroupTile = warp::WgmmaTile<Shape<kGroupRows, Tile::kN>, Element, LayoutA, LayoutB>;
   using Accumulator = typename GroupTile::Accumulator;
-  using RowSums = std::conditional_t<kSumsRows, warp::RowSums<Element, LayoutA, Accumulator::kStrips, 64>, warp::NoRowSums>;
+  using RowSums =
+      std::conditional_t<kSumsRows, warp::RowSums<Element, LayoutA, Accumulator::kStrips, 64>, warp::NoRowSums>;
   using Walk = epilogue::StripWalk<Accumulator, Config::kPieceColumns, kSumsPerOutput<Kind>>;
   using DirectWalk = epilogue::StripWalk<Accumulator, 32 / kSumsPerOutput<Kind>, kSumsPerOutput<Kind>>;
   using Io = epilogue::StagedIo<Element, Walk, Kind, Config::kStagingBuffers, !kTakeTurns, Pacing>;

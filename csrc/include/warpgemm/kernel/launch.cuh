@@ -17,13 +17,15 @@
 #endif
 
 #include <cstdlib>
-inline int knob(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }  // KNOB
+inline int knob(const char* name, int otherwise) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : otherwise;
+}  // KNOB
 namespace warpgemm::kernel {
 
 struct Grid {
   int blocks;
   int cluster_size = 1;
-  
 };
 
 template <class Kernel>

@@ -2,6 +2,7 @@
 // steps of K ahead, and multiplies, with the next slice's fragments loading while this one's are in use.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "warpgemm/epilogue/epilogue.cuh"
@@ -25,7 +26,8 @@ namespace warpgemm::kernel {
 //   kGathers    whether operands are read element by element, with any strides, and not in vectors
 // The Policy (warp::SimtPolicy, WmmaPolicy or MmaSyncPolicy) names the instruction, and with it the element type.
 // `Activations` is epilogue::BuiltIn, or epilogue::Always with a functor of the user's own.
-template <class Config, class Policy, Major MajorA, Major MajorB, class Activations = epilogue::BuiltIn, Fusion Kind = Fusion::Linear>
+template <class Config, class Policy, Major MajorA, Major MajorB, class Activations = epilogue::BuiltIn,
+          Fusion Kind = Fusion::Linear>
 class MultistageGemm {
   using Tile = typename Config::Tile;
   using WarpShape = typename Config::WarpTile;
@@ -41,8 +43,9 @@ class MultistageGemm {
   static constexpr int kWarps = kWarpRows * kWarpColumns, kParts = kSumsPerOutput<Kind>;
   static_assert(kParts == 1 || kWarpColumns == Policy::Distance::kN, "a warp must hold both sums of a gated output");
 
-  // Exact activations are long, and derivatives hold three pieces at once, so they get narrow ones.
-  static constexpr int kPieceColumns = kBytesOf<Element> > 2 ? 16 : (kIsDerivative<Kind> ? 32 : WarpShape::kN / kParts);
+  // Exact activations are long, and the other fusions hold several pieces at once, so they get narrow ones.
+  static constexpr int kPieceColumns =
+      kBytesOf<Element> > 2 ? 16 : (Kind == Fusion::Linear ? WarpShape::kN : std::min(32, WarpShape::kN / kParts));
   using Walk = std::conditional_t<Policy::kOpClass == OpClass::WmmaTensorOp,
                                   epilogue::WmmaWalk<WarpShape, typename Instruction::Shape, Element>,
                                   epilogue::StripWalk<typename WarpTile::Accumulator, kPieceColumns, kParts>>;
@@ -52,15 +55,15 @@ class MultistageGemm {
   static_assert(kWarpRows % Policy::Distance::kM == 0 && kWarpColumns % Policy::Distance::kN == 0,
                 "interleaved warps must fill the gaps that each leaves");
   static_assert(kStages >= 2 && WarpTile::kSlices % 2 == 0);
-  static_assert(kWarps * Walk::kScratchBytes <= kStages * kStageBytes,
-                "the epilogue reuses the stages");
+  static_assert(kWarps * Walk::kScratchBytes <= kStages * kStageBytes, "the epilogue reuses the stages");
 
  public:
   static constexpr int kThreads = kWarps * kWarpSize, kMinBlocks = Config::kMinBlocks;
   static constexpr int kDepth = LayoutA::kDepth;
   static constexpr int kSharedBytes = kStages * kStageBytes;
   static constexpr bool kCanSplit = false, kCanSlice = Kind == Fusion::Linear;
-  static constexpr bool kSumsRows = MajorA == Major::MN && MajorB == Major::MN && Tile::kM % (16 * kWarps) == 0 && Tile::kM <= 32 * kWarps;
+  static constexpr bool kSumsRows =
+      MajorA == Major::MN && MajorB == Major::MN && Tile::kM % (16 * kWarps) == 0 && Tile::kM <= 32 * kWarps;
 
   struct Parameters {
     Gemm gemm;
@@ -85,7 +88,8 @@ class MultistageGemm {
   }
 
  private:
-  using RowSums = std::conditional_t<kSumsRows, warp::RowSums<Element, LayoutA, Tile::kM / 16 / kWarps, 16 * kWarps>, warp::NoRowSums>;
+  using RowSums = std::conditional_t<kSumsRows, warp::RowSums<Element, LayoutA, Tile::kM / 16 / kWarps, 16 * kWarps>,
+                                     warp::NoRowSums>;
 
   static WARPGEMM_DEVICE void compute_tile(const Parameters& parameters, char* shared) {
     const Gemm& gemm = parameters.gemm;
@@ -99,7 +103,8 @@ class MultistageGemm {
     row_sums.begin_tile(gemm, warp * 16, tile.column / Tile::kN, ceil_div(gemm.n, Tile::kN));
     Steps steps{0, ceil_div(gemm.k, kDepth)};
     if (gemm.batch_slices_k) steps = steps.share(tile.batch, gemm.batch);
-    const int pairs = steps.count > 0 ? gemm.pairs() : 0;  // with no K, the operands' addresses and strides may be anything
+    const int pairs =
+        steps.count > 0 ? gemm.pairs() : 0;  // with no K, the operands' addresses and strides may be anything
 #pragma unroll 1
     for (int pair = 0; pair < pairs; ++pair) {
       multiply(sum, row_sums, gemm, pair, tile, steps, products, shared);
@@ -124,7 +129,8 @@ class MultistageGemm {
 
   // Loads run kStages - 1 steps ahead, also past the end of K, where they read nothing and write zeros. That keeps the
   // count of copies in flight constant.
-  static WARPGEMM_DEVICE void multiply(typename WarpTile::Accumulator& sum, RowSums& row_sums, const Gemm& gemm, int pair, Position tile, Steps steps, const WarpTile& products, char* shared) {
+  static WARPGEMM_DEVICE void multiply(typename WarpTile::Accumulator& sum, RowSums& row_sums, const Gemm& gemm,
+                                       int pair, Position tile, Steps steps, const WarpTile& products, char* shared) {
     const int k = steps.first * kDepth, depth = min(steps.count * kDepth, gemm.k - k);
     Loader<LayoutA> loader_a(pair == 0 ? gemm.a : gemm.a2, {tile.batch, tile.row, k}, gemm.m, depth);
     auto loader_b = loader_of_b(gemm, pair, {tile.batch, tile.column, k}, depth);
@@ -169,7 +175,8 @@ class MultistageGemm {
     };
 
     // A tile away from the edges needs no bounds checks, until its loads near the end of K.
-    const bool is_interior = !Config::kGathers && tile.row + Tile::kM <= gemm.m && tile.column + Tile::kN / kParts <= gemm.n;
+    const bool is_interior =
+        !Config::kGathers && tile.row + Tile::kM <= gemm.m && tile.column + Tile::kN / kParts <= gemm.n;
     const int whole_steps = is_interior ? max(depth / kDepth - (kStages - 1), 0) : 0;
 #pragma unroll 1
     for (int left = whole_steps; left > 0; --left) step(std::true_type{});

@@ -21,13 +21,14 @@ struct TmaLoader {
     if (!operand) return cudaSuccess;
     if (Layout::kMajor == Major::K) return arch::encode_tensor_map(map, operand, extent, lines, Layout::kLineElements);
     return arch::encode_tensor_map(map, operand.transposed(), {extent.batch, extent.columns, extent.rows}, lines,
-                             Layout::kLineElements);
+                                   Layout::kLineElements);
   }
 
   // By one thread. `tile` is the batch, first row and first k; `rank` is the block's place in its cluster.
   static WARPGEMM_DEVICE void load(arch::SharedAddress to, const CUtensorMap& from, Position tile, int rank,
-arch::Mbarrier barrier, arch::CachePolicy policy) {
-    each_box(tile, rank, [&](int offset, Position box) { arch::tma_load<Sharers>(to + offset, from, box, barrier, policy); });
+                                   arch::Mbarrier barrier, bool is_read_once) {
+    each_box(tile, rank,
+             [&](int offset, Position box) { arch::tma_load<Sharers>(to + offset, from, box, barrier, is_read_once); });
   }
 
   static WARPGEMM_DEVICE void prefetch(const CUtensorMap& from, Position tile, int rank) {
@@ -89,18 +90,19 @@ class StageLoader {
   WARPGEMM_DEVICE void load(arch::SharedAddress stage, Position tile, int step, int rank, arch::Mbarrier full) const {
     each_repeat(step, [&](int repeat, int pair, int k) {
       const arch::SharedAddress a = stage + repeat * kRepeatBytes;
-      LoaderA::load(a, a_[pair], {tile.batch, tile.row, k}, rank, full, arch::CachePolicy::of(false));
+      LoaderA::load(a, a_[pair], {tile.batch, tile.row, k}, rank, full, false);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        LoaderB::load(a + LayoutA::kBytes + part * PartB::kBytes, b_[pair + part], {tile.batch, tile.column, k}, rank, full,
-                      arch::CachePolicy::of(reads_b_once_));
+        LoaderB::load(a + LayoutA::kBytes + part * PartB::kBytes, b_[pair + part], {tile.batch, tile.column, k}, rank,
+                      full, reads_b_once_);
       }
     });
   }
 
   // As far as L2.
   WARPGEMM_DEVICE void prefetch_a(Position tile, int step, int rank) const {
-    each_repeat(step, [&](int /*repeat*/, int pair, int k) { LoaderA::prefetch(a_[pair], {tile.batch, tile.row, k}, rank); });
+    each_repeat(step,
+                [&](int /*repeat*/, int pair, int k) { LoaderA::prefetch(a_[pair], {tile.batch, tile.row, k}, rank); });
   }
 
   WARPGEMM_DEVICE void prefetch_b(Position tile, int step, int rank) const {
@@ -115,7 +117,8 @@ class StageLoader {
   WARPGEMM_DEVICE void each_repeat(int step, Use use) const {
     const int pair = Kind == Fusion::Linear && step >= steps_each_ ? 1 : 0;
 #pragma unroll
-    for (int repeat = 0; repeat < Repeats; ++repeat) use(repeat, pair, (step - pair * steps_each_) * kDepth + repeat * LayoutA::kDepth);
+    for (int repeat = 0; repeat < Repeats; ++repeat)
+      use(repeat, pair, (step - pair * steps_each_) * kDepth + repeat * LayoutA::kDepth);
   }
 
   CUtensorMap a_[2], b_[2];

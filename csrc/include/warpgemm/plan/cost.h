@@ -28,7 +28,8 @@ inline std::int64_t tile_count(const Kernel& kernel, const Gemm& gemm) {
   const auto along = [](std::int64_t size, std::int64_t tile, std::int64_t cluster) {
     return round_up(ceil_div(size, tile), cluster);
   };
-  return gemm.batch * along(gemm.m, kernel.tile_m, kernel.cluster_m) * along(gemm.n, kernel.tile_n / (kernel.fusion == Fusion::Gated ? 2 : 1), kernel.cluster_n);
+  return gemm.batch * along(gemm.m, kernel.tile_m, kernel.cluster_m) *
+         along(gemm.n, kernel.tile_n / (kernel.fusion == Fusion::Gated ? 2 : 1), kernel.cluster_n);
 }
 
 // Of distinct elements: what is broadcast counts once.
@@ -37,36 +38,35 @@ inline double operand_bytes(const Matrix& operand, Extent extent) {
   return matrices * extent.rows * extent.columns * size_of(operand.type);
 }
 
-// One step of K of one tile, while `busy` is the share of SMs at work: bound by the tensor cores, or by L2.
-inline double step_cycles(const Kernel& kernel, double busy) {
-  const double rate = kernel.rate;
-  const double multiplying = kernel.tile_m * kernel.tile_n * kernel.tile_k / rate;
-  const int rows_fetched = (kernel.tile_m / kernel.cluster_n) + (kernel.tile_n / kernel.cluster_m);
-  const double bytes = rows_fetched * kernel.tile_k * size_of(kernel.type);
-  const double fetching = kernel.gathers ? bytes / kGatherRate : bytes * busy / kL2Rate;
-  return std::max(multiplying + (kCyclesPerFetchedByte * bytes), fetching);
-}
+struct Rates {
+  double step = 190;
+};
+inline constexpr std::array<std::pair<std::string_view, double Rates::*>, 1> kRateNames = {{{"step", &Rates::step}}};
+class CostModel {
+ public:
+  CostModel(const Gemm& gemm, const Device& device, const Rates& rates) : gemm_(gemm), device_(device), rates_(rates) {}
+  double pass(double bytes) const { return kLaunchCycles + (bytes / (kMemoryRate * device_.sm_count)); }
+  double product(const Kernel& kernel, Division division) const {
+    const int parts = division.split * division.slices;
+    const std::int64_t tiles = tile_count(kernel, gemm_) * parts;
+    const auto waves = static_cast<double>(ceil_div<std::int64_t>(tiles, device_.sm_count));
+    const double step = std::max(std::max(kernel.tile_m, 64) * kernel.tile_n * kernel.tile_k / double(kernel.rate) +
+                                     (kernel.tile_m + kernel.tile_n) * kernel.tile_k / 200.,
+                                 rates_.step) *
+                        (kernel.gathers ? 8 : 1);
+    const double main_loop = waves * ceil_div(gemm_.pairs() * ceil_div(gemm_.k, kernel.tile_k), parts) * step;
+    const double bytes =
+        operand_bytes(gemm_.a, gemm_.a_extent()) + operand_bytes(gemm_.b, gemm_.b_extent()) * (gemm_.b2 ? 2 : 1);
+    const double epilogue = kernel.tile_m * kernel.tile_n * .08;
+    return 3000 + std::max(main_loop, bytes / (12. * device_.sm_count)) +
+           (kernel.schedule == Schedule::TakeTurns ? epilogue : waves * epilogue) +
+           (parts > 1 ? 1000 + 2 * epilogue : 0) + (division.slices > 1 ? 5000 : 0) +
+           (kernel.loop == MainLoop::Hopper ? 0 : 2000);
+  }
 
-inline double kernel_cycles(const Kernel& kernel, Division division, const Gemm& gemm, const Device& device) {
-  const int parts = division.split * division.slices;
-  const std::int64_t tiles = tile_count(kernel, gemm) * parts;
-  const auto waves = static_cast<double>(ceil_div<std::int64_t>(tiles, device.sm_count));
-  const double busy = std::min(static_cast<double>(tiles) / device.sm_count, 1.0);
-  const double main_loop = (parts > 1 ? 3000 : 0) + waves * ceil_div(gemm.pairs() * ceil_div(gemm.k, kernel.tile_k), parts) * step_cycles(kernel, busy);
-  const double bytes = operand_bytes(gemm.a, gemm.a_extent()) + operand_bytes(gemm.b, gemm.b_extent());
-  const double streaming = bytes / (kMemoryRate * device.sm_count);
-
-  // Taking turns hides every epilogue but the last.
-  const bool fused = gemm.activation != Activation::None || gemm.c || gemm.residual;
-  const double epilogue = kernel.tile_m * kernel.tile_n * (kStoreCycles + (fused ? kFusionCycles : 0));
-  const double exposed = kernel.schedule == Schedule::TakeTurns ? epilogue : waves * epilogue;
-
-  const double launch = kernel.loop == MainLoop::Hopper ? kEarlyLaunchCycles : kLaunchCycles;
-  const bool clustered = kernel.cluster_m * kernel.cluster_n > 1;
-  return launch + (clustered ? kClusterCycles : 0) + std::max(main_loop, streaming) + exposed;
-}
-
-// One more kernel, which moves `bytes`.
-inline double pass_cycles(double bytes, const Device& device) { return kLaunchCycles + (bytes / (kMemoryRate * device.sm_count)); }
-
+ private:
+  const Gemm& gemm_;
+  const Device& device_;
+  const Rates& rates_;
+};
 }  // namespace warpgemm::plan

@@ -23,6 +23,7 @@ struct Machine {
   Device device;
   std::span<const Target> build;
   std::span<const Kernel> kernels;
+  Rates rates;
 };
 
 enum class Outcome : std::uint8_t {
@@ -42,14 +43,15 @@ struct Operand {
   [[nodiscard]] Major major(const Kernel& kernel) const { return is_a ? kernel.major_a : kernel.major_b; }
 };
 
-inline constexpr std::array<Operand, 4> kOperands = {{{&Gemm::a, true}, {&Gemm::b, false}, {&Gemm::a2, true}, {&Gemm::b2, false}}};
+inline constexpr std::array<Operand, 4> kOperands = {
+    {{&Gemm::a, true}, {&Gemm::b, false}, {&Gemm::a2, true}, {&Gemm::b2, false}}};
 
 struct Plan {
   Outcome outcome = Outcome::NoKernel;
   const Kernel* kernel = nullptr;
   Division division;
   std::array<bool, kOperands.size()> realigns{};  // copied first, to the kernel's major
-  double cycles = 0;                            // estimated
+  double cycles = 0;                              // estimated
 };
 
 // Whether an architecture has the kernel's instructions.
@@ -99,15 +101,17 @@ struct Access {
 // request is for batch invariance: kernels with one instruction add each sum's terms in one order.
 inline int rank(const Kernel& kernel, const Request& request) {
   constexpr int kOfClass = 1000;
-  const int age = request.batch_invariant || kernel.arch < Arch::Sm80 ? static_cast<int>(Arch::Sm120) - static_cast<int>(kernel.arch) : 0;
+  const int age = request.batch_invariant || kernel.arch < Arch::Sm80
+                      ? static_cast<int>(Arch::Sm120) - static_cast<int>(kernel.arch)
+                      : 0;
   if (kernel.op_class == OpClass::Simt) return (2 * kOfClass) + age;
   return (kernel.op_class == OpClass::WmmaTensorOp ? kOfClass : 0) + age;
 }
 
 // The second kernel only adds slices up and rounds them.
 inline bool can_slice(const Gemm& gemm) {
-  return gemm.batch == 1 && gemm.fusion == Fusion::Linear && gemm.activation == Activation::None && !gemm.bias && !gemm.c && !gemm.residual &&
-         !gemm.preactivation && !gemm.a2 && gemm.a.type != DataType::Int8;
+  return gemm.batch == 1 && gemm.fusion == Fusion::Linear && gemm.activation == Activation::None && !gemm.bias &&
+         !gemm.c && !gemm.residual && !gemm.preactivation && !gemm.a2 && gemm.a.type != DataType::Int8;
 }
 
 // Calls `use` with each way to divide K that is worth an estimate: none, and those that still fit one wave. Any of them
@@ -127,46 +131,62 @@ void each_division(const Kernel& kernel, const Gemm& gemm, const Device& device,
     const auto room = static_cast<int>(arch::sms_in_clusters(device.sm_count, split) / split / tiles);
     if (room == 0) return;
     if (split > 1) use(Division{.split = split});
-    if (const int count = std::min(room, most_parts / split); slices && split == 1 && count > 1) use(Division{.slices = count});
+    if (const int count = std::min(room, most_parts / split); slices && split == 1 && count > 1)
+      use(Division{.slices = count});
   }
 }
 
-inline Plan choose(const Gemm& gemm, const Machine& machine, const Request& request = {}) {
+// Calls `use` with each plan that can run the product and meets the request, and its estimate. Returns whether some
+// other kernel would have, in a build for this device.
+template <class Use>
+bool each_plan(const Gemm& gemm, const Machine& machine, const Request& request, Use use) {
   const Device& device = machine.device;
-  const bool forced = request.op_class || request.arch;
-  if (!forced && !request.batch_invariant && arch::features_of(device.capability).has_tcgen05()) return {.outcome = Outcome::Slower};
-
   const std::optional<Target> loaded = loaded_target(device, machine.build);
   std::array<Access, kOperands.size()> access{};
-  for (std::size_t i = 0; i < access.size(); ++i) access.at(i) = Access::of(gemm.*kOperands.at(i).matrix, kOperands.at(i).extent(gemm));
+  for (std::size_t i = 0; i < access.size(); ++i)
+    access.at(i) = Access::of(gemm.*kOperands.at(i).matrix, kOperands.at(i).extent(gemm));
+  const CostModel cost(gemm, device, machine.rates);
 
-  Plan best{.outcome = forced ? Outcome::Refused : Outcome::NoKernel};
+  bool lacks_build = false;
   for (const Kernel& kernel : machine.kernels) {
     if (kernel.type != gemm.a.type || kernel.fusion != gemm.fusion) continue;
     if (!access[0].suits(kernel, kernel.major_a) || !access[1].suits(kernel, kernel.major_b)) continue;
     if (!satisfies(kernel, request, device)) continue;
     if (!can_run(kernel, device, loaded)) {
-      const Target native{.capability = device.capability, .is_ptx = false};
-      if (best.outcome == Outcome::NoKernel && can_run(kernel, device, native)) best.outcome = Outcome::NotBuilt;
+      lacks_build = lacks_build || can_run(kernel, device, Target{.capability = device.capability, .is_ptx = false});
       continue;
     }
 
     Plan plan{.outcome = Outcome::Kernel, .kernel = &kernel};
-    double other_passes = gemm.row_sums && !kernel.sums_rows ? pass_cycles(operand_bytes(gemm.a, gemm.a_extent()), device) : 0;
+    double other_passes = gemm.row_sums && !kernel.sums_rows ? cost.pass(operand_bytes(gemm.a, gemm.a_extent())) : 0;
     for (std::size_t i = 0; i < access.size(); ++i) {
       const Operand& operand = kOperands.at(i);
       const Matrix& matrix = gemm.*operand.matrix;
       plan.realigns.at(i) = (i < 2 || matrix) && access.at(i).needs_copy(kernel, operand.major(kernel));
-      if (plan.realigns.at(i)) other_passes += pass_cycles(2 * operand_bytes(matrix, operand.extent(gemm)), device);
+      if (plan.realigns.at(i)) other_passes += cost.pass(2 * operand_bytes(matrix, operand.extent(gemm)));
     }
     each_division(kernel, gemm, device, request, [&](Division division) {
       plan.division = division;
-      plan.cycles = other_passes + kernel_cycles(kernel, division, gemm, device);
-      const auto order = [&](const Plan& of) { return std::pair(rank(*of.kernel, request), of.cycles); };
-      if (best.kernel == nullptr || order(plan) < order(best)) best = plan;
+      plan.cycles = other_passes + cost.product(kernel, division);
+      use(plan);
     });
   }
-  return best;
+  return lacks_build;
+}
+
+inline Plan choose(const Gemm& gemm, const Machine& machine, const Request& request = {}) {
+  const bool forced = request.op_class || request.arch;
+  if (!forced && !request.batch_invariant && arch::features_of(machine.device.capability).has_tcgen05())
+    return {.outcome = Outcome::Slower};
+
+  Plan best;
+  const bool lacks_build = each_plan(gemm, machine, request, [&](const Plan& plan) {
+    const auto order = [&](const Plan& of) { return std::pair(rank(*of.kernel, request), of.cycles); };
+    if (best.kernel == nullptr || order(plan) < order(best)) best = plan;
+  });
+  if (best.kernel != nullptr) return best;
+  if (forced) return {.outcome = Outcome::Refused};
+  return {.outcome = lacks_build ? Outcome::NotBuilt : Outcome::NoKernel};
 }
 
 }  // namespace warpgemm::plan

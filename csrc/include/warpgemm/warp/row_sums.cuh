@@ -61,7 +61,8 @@ class RowSums {
       total += __shfl_xor_sync(~0U, total, 2);
       const int row = first.row + i / 2 * StripStride + i % 2 * 8 + lane / 4;
       if (const Position at{first.batch, row, 0}; lane % 4 == 0 && row < gemm.m) {
-        gemm.batch_slices_k ? assign(*gemm.row_sums.at<float>(at), total) : assign(*gemm.row_sums.at<Element>(at), total);
+        gemm.batch_slices_k ? assign(*gemm.row_sums.at<float>(at), total)
+                            : assign(*gemm.row_sums.at<Element>(at), total);
       }
       __syncwarp();
     }

@@ -22,12 +22,13 @@ class WgmmaTile {
   // `row` places the warpgroup in the block's tile.
   WARPGEMM_DEVICE explicit WgmmaTile(int row) : offset_a_(row / InstructionShape::kM * kStripBytes) {}
 
-  // Starts the products of one stage, as one group. Unless `accumulate`, they overwrite the sums. A stage is A's tile and
-  // then B's, `Repeats` times over.
+  // Starts the products of one stage, as one group. Unless `accumulate`, they overwrite the sums. A stage is A's tile
+  // and then B's, `Repeats` times over.
   template <int Repeats>
   WARPGEMM_DEVICE void start(Accumulator& sum, arch::SharedAddress stage, bool accumulate) const {
     const auto tile_a = arch::MatrixDescriptor::at(stage + offset_a_, panel_bytes<LayoutA>(), LayoutA::kLineBytes);
-    const auto tile_b = arch::MatrixDescriptor::at(stage + LayoutA::kBytes, panel_bytes<LayoutB>(), LayoutB::kLineBytes);
+    const auto tile_b =
+        arch::MatrixDescriptor::at(stage + LayoutA::kBytes, panel_bytes<LayoutB>(), LayoutB::kLineBytes);
     arch::wgmma_fence();
 #pragma unroll
     for (int depth = 0; depth < Repeats * LayoutA::kDepth; depth += InstructionShape::kK) {
