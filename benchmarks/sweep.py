@@ -93,7 +93,7 @@ def operand_sets(problem: Problem, noise: Tensor) -> list[list[Tensor]]:
     return [[part[number].view(shape) for part, shape in zip(parts, shapes, strict=True)] for number in range(count)]
 
 
-def forced(problem: Problem, sets: list[list[Tensor]], choice: Choice, pool: tuple[int, int]) -> Work:
+def forced(problem: Problem, sets: list[list[Tensor]], choice: Choice, pool: torch.cuda._POOL_HANDLE) -> Work:
     """A graph of the problem on one kernel."""
     _C._force_kernel(*choice)
     try:

@@ -50,6 +50,17 @@ def test_any_one_tensor_may_be_the_only_one_trained(device, block):
         torch.testing.assert_close(leaf.grad, want, rtol=1e-4, atol=1e-4)
 
 
+@each_block
+def test_no_gradient_gives_none_and_not_zeros(device, block):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda context, y: y.clone())
+        backward = staticmethod(lambda context, gradient: None)
+
+    tensors = block.tensors(4, 8, 8, device, grad=True)
+    Stop.apply(block.ours(**tensors)).sum().backward()
+    assert [tensor.grad for tensor in tensors.values()] == [None] * len(tensors)
+
+
 @each_mlp
 def test_it_keeps_half_of_what_eager_pytorch_keeps(device, block):
     tensors = block.tensors(64, 96, 40, device, grad=True)

@@ -139,8 +139,7 @@ def test_training_follows_eager_as_closely_as_eager_follows_fp32():
         return torch.stack(curve)
 
     ours, theirs, exact = losses(True, True), losses(False, True), losses(False, False)
-    print(
-        f"loss {ours[0]:.3f} to {ours[-1]:.3f}; from eager {(ours - theirs).abs().mean():.2e}, eager from fp32 {(theirs - exact).abs().mean():.2e}"
-    )
+    from_eager, from_fp32 = (ours - theirs).abs().mean(), (theirs - exact).abs().mean()
+    print(f"loss {ours[0]:.3f} to {ours[-1]:.3f}; ours from eager {from_eager:.1e}, eager from fp32 {from_fp32:.1e}")
     assert ours[-10:].mean() < ours[0] / 2
-    assert (ours - theirs).abs().mean() <= (theirs - exact).abs().mean()
+    assert from_eager <= from_fp32

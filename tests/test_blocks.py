@@ -154,6 +154,11 @@ def test_other_faults(device, block):
         block.ours("swish", **tensors)
     with pytest.raises(TypeError, match=r"x is torch\.int8, but its dtype must be float16"):
         block.ours(**{name: tensor.to(torch.int8) for name, tensor in tensors.items()})
-    if block.is_gated:
-        with pytest.raises(ValueError, match=r"up_weight has shape \[1, 16\], but must have \[8, 16\]"):
-            block.ours(**{**tensors, "up_weight": tensors["up_weight"][:1], "up_bias": None})
+
+
+@pytest.mark.parametrize("way", ["fused", "bias with rows", "subclass"])
+def test_an_up_weight_does_not_broadcast(device, way):
+    x, gate, bias, up, _ = GATED_LINEAR.tensors(5, 8, 16, device).values()
+    x = x.as_subclass(type("Subclass", (torch.Tensor,), {})) if way == "subclass" else x
+    with pytest.raises(ValueError, match=r"up_weight has shape \[1, 16\], but gate_weight has \[8, 16\]"):
+        wg.gated_linear(x, gate, up[:1], bias.expand(5, 8) if way == "bias with rows" else bias)

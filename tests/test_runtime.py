@@ -113,17 +113,6 @@ def test_a_tensor_on_a_gpu_that_is_not_current():
     assert_linear(wg.linear(x, w, b), x, w, b)
 
 
-def test_leaving_sms_free_sets_pytorchs_carve_out_and_restores_it():
-    with wg.leave_sms_free(8):
-        with wg.leave_sms_free(0):
-            assert torch._C._get_sm_carveout_experimental() is None
-        assert torch._C._get_sm_carveout_experimental() == 8
-    assert torch._C._get_sm_carveout_experimental() is None
-    for count, error in [(-1, ValueError), (2**40, ValueError), (1.5, TypeError), (True, TypeError)]:
-        with pytest.raises(error, match="leave_sms_free: count must"), wg.leave_sms_free(count):
-            pass
-
-
 @pytest.mark.gpu
 @pytest.mark.hopper
 @pytest.mark.parametrize("size", [(4096, 4096, 512), (16, 4096, 4096), (768, 768, 16384)])

@@ -1,13 +1,14 @@
 """The modules of a feed-forward block.
 
-A block reads its layers' parameters, and does not call the layers. That would pass over whatever has been put on one: an
-adapter, a hook, a parametrization, sharding. So it decides at each call, and calls its layers unless all are plain.
+A fused block reads its layers' parameters without calling the layers, which would pass over an adapter, a hook, a
+parametrization or sharding. So a block decides at each call, and calls its layers unless all are plain.
 """
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from warpgemm import _modes
 from warpgemm._blocks import gated_mlp, mlp
 from warpgemm._functional import activate
 from warpgemm._modules import Linear, check_activation
@@ -27,6 +28,16 @@ def _are_plain(*layers: nn.Module) -> bool:
         if layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks or layer._backward_hooks:
             return False
     return True
+
+
+def _check_can_call_layers(block: nn.Module) -> None:
+    if _modes.is_batch_invariant():
+        for name, layer in block.named_modules():
+            if isinstance(layer, nn.Linear) and not isinstance(layer, Linear):
+                raise ValueError(
+                    f"warpgemm: batch_invariant() cannot be kept for {name}, since F.linear would multiply; "
+                    "convert the block first"
+                )
 
 
 def _with_residual(y: Tensor, residual: Tensor | None) -> Tensor:
@@ -57,6 +68,7 @@ class MLP(nn.Module):
         """Computes `fc2(activation(fc1(x))) + residual`."""
         fc1, fc2 = self.fc1, self.fc2
         if not _are_plain(fc1, fc2):
+            _check_can_call_layers(self)
             return _with_residual(fc2(activate(fc1(x), self.activation)), residual)
         return mlp(x, fc1.weight, fc2.weight, fc1.bias, fc2.bias, activation=self.activation, residual=residual)
 
@@ -91,6 +103,7 @@ class GatedMLP(nn.Module):
         """Computes `down_proj(activation(gate_proj(x)) * up_proj(x)) + residual`."""
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         if not _are_plain(gate, up, down):
+            _check_can_call_layers(self)
             return _with_residual(down(activate(gate(x), self.activation) * up(x)), residual)
         parameters = (gate.weight, up.weight, down.weight, gate.bias, up.bias, down.bias)
         return gated_mlp(x, *parameters, activation=self.activation, residual=residual)

@@ -28,6 +28,11 @@ def gated_linear(
     for `linear`.
     """
     if has_subclass(x, gate_weight, up_weight, gate_bias, up_bias):
+        if up_weight.shape != gate_weight.shape:
+            raise ValueError(
+                f"warpgemm.gated_linear: up_weight has shape {list(up_weight.shape)}, "
+                f"but gate_weight has {list(gate_weight.shape)}"
+            )
         return linear(x, gate_weight, gate_bias, activation=activation) * linear(x, up_weight, up_bias)
     return _gated_linear(x, gate_weight, up_weight, gate_bias, up_bias, activation=activation, **_modes.keywords)
 

@@ -13,7 +13,7 @@ from warpgemm._native import OpClass, Plan
 
 _linear: Callable[..., Tensor] = torch.ops.warpgemm.linear.default
 _gemm: Callable[..., Tensor] = torch.ops.warpgemm.gemm.default
-_activate: Callable[[Tensor, str], Tensor] = torch.ops.warpgemm._activate.default
+_activate: Callable[[Tensor, str, bool], Tensor] = torch.ops.warpgemm._activate.default
 
 # Tensors as they are, and as tracing presents them. Any other subclass knows F.linear, but not our ops.
 _PLAIN = (Tensor, torch.nn.Parameter, type(None), FakeTensor, FunctionalTensor)
@@ -34,7 +34,7 @@ def _code(op_class: OpClass | None) -> int | None:
 
 def activate(x: Tensor, activation: str | None) -> Tensor:
     """The activation alone, in ATen's ops."""
-    return x if activation is None else _activate(x, activation)
+    return x if activation is None else _activate(x, activation, _modes.is_batch_invariant())
 
 
 def _linear_by_subclass(
@@ -48,7 +48,7 @@ def _linear_by_subclass(
 ) -> Tensor:
     if op_class is not None and x.is_cuda:
         raise ValueError("warpgemm.linear: no op_class multiplies tensor subclasses; leave it as None")
-    if "batch_invariant" in _modes.keywords:
+    if _modes.is_batch_invariant():
         raise ValueError(
             "warpgemm: batch_invariant() cannot be kept for tensor subclasses, since F.linear would multiply; "
             "make this call outside it"

@@ -1,9 +1,11 @@
 """Modes that change which kernels run. Each holds for every thread of the process."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch._C import _get_sm_carveout_experimental, _set_sm_carveout_experimental
 
 from warpgemm._native import Arch, set_modes
 
@@ -11,23 +13,52 @@ from warpgemm._native import Arch, set_modes
 # functions pass this copy, so that torch.compile guards on it, and its caches see it in the graph.
 keywords: dict[str, int] = {}
 
+# The open `with` blocks, each as its mode and value, oldest first. Those of different threads need not end in order: a
+# mode is on while any asks for it, with the value of the latest.
+_blocks: dict[object, tuple[str, int]] = {}
+_lock = threading.Lock()
+_outer_carve_out: int | None = None
 
-def _set(modes: dict[str, int]) -> None:
-    global keywords
-    keywords = modes
-    if not torch.compiler.is_compiling():
+
+def is_batch_invariant() -> bool:
+    """Whether that mode is on."""
+    return "batch_invariant" in keywords
+
+
+def _change(key: object, block: tuple[str, int] | None) -> None:
+    """Opens or closes a block. It does not name `torch`, so Dynamo does not try to compile it."""
+    global keywords, _outer_carve_out
+    with _lock:
+        had_carve_out = any(name == "carve_out" for name, _ in _blocks.values())
+        if block is None:
+            del _blocks[key]
+        else:
+            _blocks[key] = block
+        modes = dict(_blocks.values())
+        if "carve_out" in modes:
+            _outer_carve_out = _outer_carve_out if had_carve_out else _get_sm_carveout_experimental()
+            _set_sm_carveout_experimental(modes.pop("carve_out") or None)
+        elif had_carve_out:
+            _set_sm_carveout_experimental(_outer_carve_out)
+        keywords = modes
         set_modes(modes.get("arch"), "batch_invariant" in modes)
 
 
 @contextmanager
 def _mode(name: str, value: int) -> Iterator[None]:
-    previous = keywords.get(name)
-    _set({**keywords, name: value})
-    try:
-        yield
-    finally:
-        others = {key: kept for key, kept in keywords.items() if key != name}
-        _set(others if previous is None else {**others, name: previous})
+    global keywords
+    if torch.compiler.is_dynamo_compiling():  # the mode goes into the graph, as the ops' keyword
+        previous, keywords = keywords, {**keywords, name: value}
+        try:
+            yield
+        finally:
+            keywords = previous
+    else:
+        _change(key := object(), (name, value))
+        try:
+            yield
+        finally:
+            _change(key, None)
 
 
 @contextmanager
@@ -65,9 +96,7 @@ def leave_sms_free(count: int) -> Iterator[None]:
         raise TypeError(f"warpgemm.leave_sms_free: count must be an int, not {count!r}")
     if not 0 <= count < 2**31:
         raise ValueError(f"warpgemm.leave_sms_free: count must be a number of SMs, from 0, not {count}")
-    previous = torch._C._get_sm_carveout_experimental()
-    torch._C._set_sm_carveout_experimental(count or None)
-    try:
+    if torch.compiler.is_dynamo_compiling():  # which then breaks the graph here, unless it may not
+        raise RuntimeError("warpgemm.leave_sms_free cannot be part of a graph: put it around the compiled call")
+    with _mode("carve_out", count):
         yield
-    finally:
-        torch._C._set_sm_carveout_experimental(previous)

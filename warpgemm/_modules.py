@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from warpgemm import _modes
 from warpgemm._functional import linear
 from warpgemm._level import costs_speed
 from warpgemm._native import ACTIVATIONS
@@ -20,7 +21,8 @@ def check_activation(activation: str | None, module: str) -> None:
 class Linear(nn.Linear):
     """`nn.Linear` on warpgemm's kernels: the same constructor, parameters and meaning."""
 
-    # Set on an instance by `convert`, which must never cost speed. A layer that the user names always uses our ops.
+    # Set on an instance by `convert`, which must never cost speed. A layer that the user names always uses our ops,
+    # and so does any layer under a mode.
     _only_where_level = False
 
     def forward(self, input: Tensor) -> Tensor:
@@ -28,7 +30,7 @@ class Linear(nn.Linear):
         weight = self.weight
         # TorchScript skips a block only under this very test.
         if not torch.jit.is_scripting():  # noqa: SIM102
-            if not (self._only_where_level and costs_speed(weight)):
+            if _modes.keywords or not (self._only_where_level and costs_speed(weight)):
                 return linear(input, weight, self.bias)
         return F.linear(input, weight, self.bias)
 

@@ -16,7 +16,7 @@ def _side_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def captured(work: Work, pool: tuple[int, int] | None = None) -> Work:
+def captured(work: Work, pool: torch.cuda._POOL_HANDLE | None = None) -> Work:
     """`work` as a CUDA graph, so that replaying it costs the host next to nothing. Graphs may share a memory `pool`."""
     graph, side = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
     side.wait_stream(torch.cuda.current_stream())

@@ -1,4 +1,4 @@
 // Instantiates one group of the table's rows.
 #include "kernels/hopper_rows.cuh"
 
-void warpgemm::kernels::add_hopper_backward_fp16(Rows& rows) { /*FP16 { add_hopper_backward<Float16>(rows); }*/ }
+void warpgemm::kernels::add_hopper_backward_fp16(Rows& rows) { add_hopper_backward<Float16>(rows); }

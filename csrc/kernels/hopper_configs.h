@@ -33,7 +33,6 @@ struct Turns64x192      : Turns<Shape< 64, 192>, 6, 64, 2> {};
 // For one wave, which some width fills. Without a cluster a kernel starts sooner, and can split K.
 struct Shared192x192 : Shared<Shape<192, 192>,  4, 32, 2> {};
 struct Shared192x96  : Shared<Shape<192,  96>,  5, 32, 3> {};
-struct Shared128x256 : Shared<Shape<128, 256>,  4, 64, 2> {};
 struct Shared128x192 : Shared<Shape<128, 192>,  5, 32, 3> {};
 struct Shared128x160 : Shared<Shape<128, 160>,  5, 32, 5> {};
 struct Shared128x128 : Shared<Shape<128, 128>,  6, 64, 2> {};

@@ -48,17 +48,16 @@ template <class Element>
 void add_hopper_backward(Rows& rows) {
   // dy @ W, and any product of two row-major matrices.
   add_hopper<Element, Major::K, Major::MN, Fusion::Linear, Shared128x256Pair, Turns128x192Pair, Turns128x128,
-             Turns64x192, Shared128x192, Shared128x96, Shared128x64, Shared64x128, Shared64x64>(rows);
+             Turns64x192, Shared128x192, Shared128x96, Shared128x64, Shared64x128, Shared64x64, Shared64x32>(rows);
   // dy.T @ x
   add_hopper<Element, Major::MN, Major::MN, Fusion::Linear, Shared128x256Pair, Turns128x192Pair, Turns128x128,
-             Shared192x192, Shared192x96, Shared192x96Pair, Shared128x256, Shared128x192, Shared64x128, Shared64x64>(
-      rows);
+             Shared192x192, Shared192x96, Shared192x96Pair, Shared128x192, Shared64x128, Shared64x64>(rows);
 }
 
 template <class Element>
 void add_hopper_blocks(Rows& rows) {
-  add_hopper<Element, Major::K, Major::K, Fusion::Gated, Turns128x192Pair, Turns128x128, Shared128x256, Shared128x128,
-             Shared64x128, Shared64x64>(rows);
+  add_hopper<Element, Major::K, Major::K, Fusion::Gated, Turns128x192Pair, Turns128x128, Shared128x128, Shared64x128,
+             Shared64x64>(rows);
   add_hopper<Element, Major::K, Major::MN, Fusion::Derivative, Derivative128x192, Derivative128x128, Shared64x64>(rows);
   add_hopper<Element, Major::K, Major::MN, Fusion::GatedDerivative, GatedDerivative128x192, Derivative128x128,
              Shared64x64>(rows);

@@ -2,4 +2,4 @@
 #include "kernels/multistage_rows.cuh"
 #include "kernels/rows.h"
 
-void warpgemm::kernels::add_mma_sync_fp16(Rows& rows) { /*FP16 { add_mma_sync_16_bit<Float16>(rows); }*/ }
+void warpgemm::kernels::add_mma_sync_fp16(Rows& rows) { add_mma_sync_16_bit<Float16>(rows); }

@@ -40,12 +40,13 @@ struct Expand : torch::autograd::Function<Expand> {
     const bool trains_weight = gate.requires_grad() || (up.defined() && up.requires_grad());
     context->save_for_backward(
         {trains_weight ? x : Tensor(), x.requires_grad() ? gate : Tensor(), x.requires_grad() ? up : Tensor()});
+    context->set_materialize_grads(false);
     save_presence(call.tensors(), *context);
     ProductGradients::save(call.gate, *context);
     return outputs;
   }
 
-  static variable_list backward(AutogradContext* context, const variable_list& incoming) {
+  static variable_list backward(AutogradContext* context, variable_list incoming) {
     const auto wanted = [&](Input input) { return is_wanted(*context, input); };
     const variable_list saved = context->get_saved_variables();
     const bool is_gated = context->saved_data.count("up") != 0;
@@ -53,9 +54,18 @@ struct Expand : torch::autograd::Function<Expand> {
     const ProductGradients up(*context, is_gated ? "up" : "product");
 
     variable_list gradients(kInputs);
+    const Tensor passed = incoming.size() > (is_gated ? 2U : 1U) ? incoming.back() : Tensor();
+    if (is_gated && incoming[0].defined() != incoming[1].defined()) {  // in a double backward
+      const int present = incoming[0].defined() ? 0 : 1;
+      incoming[1 - present] = incoming[present].new_zeros_symint(incoming[present].sym_sizes());
+    }
+    if (!incoming[0].defined()) {
+      gradients[kX] = passed;
+      return gradients;
+    }
     if (wanted(kX)) {
       Call call = gate.call_for_a(incoming[0], saved[1]);
-      if (incoming.size() > (is_gated ? 2U : 1U)) call.residual = incoming.back();
+      call.residual = passed;
       gradients[kX] = is_gated
                           ? dispatch<kGemmPair>(PairCall{.first = call, .second = up.call_for_a(incoming[1], saved[2])})
                           : dispatch<kGemm>(call);
@@ -82,6 +92,7 @@ struct Contract : torch::autograd::Function<Contract> {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const Tensor up = u.value_or(Tensor());
     context->save_for_backward({z, up, down.b});
+    context->set_materialize_grads(false);
     save_presence(std::array{&z, &up, &down.b, &down.bias, &down.residual}, *context);
     ProductGradients::save(gate, *context, "gate");
     if (!weight) return down.a;
@@ -96,6 +107,7 @@ struct Contract : torch::autograd::Function<Contract> {
     const Tensor& weight = saved[2];
 
     variable_list gradients(kInputs);
+    if (!incoming[0].defined()) return gradients;
     if (wanted(kResidual)) gradients[kResidual] = incoming[0];
     Tensor gradient = incoming[0];
     if (gradient.scalar_type() != gate.dtype()) {  // an fp32 residual has promoted the output

@@ -49,15 +49,18 @@ bool trains_expansion(const Expansion& layers, const Block& block) {
 Tensor run(const Tensor& x, const Block& block) {
   const Names& names = block.gate.names;
   if (!x.is_complex()) check_is_real_float(x, names.a, names.op);
+  if (block.up) {
+    const c10::SymIntArrayRef own = block.up->weight.sym_sizes();
+    const c10::SymIntArrayRef gate = block.gate.weight.sym_sizes();
+    TORCH_CHECK_VALUE(sizes_agree(own, gate), "warpgemm.", names.op, ": up_weight has shape ", own,
+                      ", but gate_weight has ", gate);
+  }
   const bool is_linear = !block.up && block.of_gate.activation == Activation::None;
   if (is_linear || !can_fuse(x, block)) return layer_by_layer(x, block);
 
   Expansion layers{.gate = linear_call(x, block.gate, block.of_gate)};
   const Call& gate = layers.gate;
-  if (block.up) {
-    layers.up = linear_call(gate.a, *block.up, block.plain());
-    check_alike(layers.up->b, block.up->names.b, gate.b.sym_sizes(), gate.b.scalar_type(), gate.b.device(), names.op);
-  }
+  if (block.up) layers.up = linear_call(gate.a, *block.up, block.plain());
   const auto down_call = [&](const Tensor& hidden) {
     return block.down ? std::optional(linear_call(hidden, *block.down, block.of_rest)) : std::nullopt;
   };

@@ -117,14 +117,10 @@ void check_can_sum_rows(const Call& call) {
                     "warpgemm._gemm_summing: a must be a matrix of real floats");
 }
 
-// A size that depends on data is assumed to fit, and checked when the graph runs.
 void check_alike(const Tensor& tensor, std::string_view name, c10::SymIntArrayRef sizes, at::ScalarType dtype,
                  c10::Device device, std::string_view op) {
-  const auto same = [](const c10::SymInt& one, const c10::SymInt& other) {
-    return one.sym_eq(other).expect_true(__FILE__, __LINE__);
-  };
   TORCH_CHECK_VALUE(tensor.defined(), "warpgemm.", op, ": ", name, " is missing");
-  TORCH_CHECK_VALUE(std::ranges::equal(tensor.sym_sizes(), sizes, same), "warpgemm.", op, ": ", name, " has shape ",
+  TORCH_CHECK_VALUE(sizes_agree(tensor.sym_sizes(), sizes), "warpgemm.", op, ": ", name, " has shape ",
                     tensor.sym_sizes(), ", but must have ", sizes);
   TORCH_CHECK_TYPE(tensor.scalar_type() == dtype, "warpgemm.", op, ": ", name, " is ", dtype_name(tensor.scalar_type()),
                    ", but must be ", dtype_name(dtype));

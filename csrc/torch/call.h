@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -100,6 +101,12 @@ inline bool is_constant(const c10::Scalar& value, int constant) { return !value.
 // A size that depends on data is assumed to fit, and checked when the graph runs.
 inline bool broadcasts(const c10::SymInt& size, const c10::SymInt& target) {
   return TORCH_GUARD_OR_FALSE(size.sym_eq(1)) || size.sym_eq(target).expect_true(__FILE__, __LINE__);
+}
+
+inline bool sizes_agree(c10::SymIntArrayRef first, c10::SymIntArrayRef second) {
+  return std::ranges::equal(first, second, [](const c10::SymInt& one, const c10::SymInt& other) {
+    return one.sym_eq(other).expect_true(__FILE__, __LINE__);
+  });
 }
 
 inline bool is_16_bit(at::ScalarType dtype) { return dtype == at::kHalf || dtype == at::kBFloat16; }

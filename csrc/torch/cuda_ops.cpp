@@ -105,7 +105,6 @@ TensorPair gemm_summing(const Call& call) {
 
 // Two products at the sums' precision, and a pass.
 TensorTriple gated_by_pass(const GatedCall& call, const Gpu& gpu) {
-  if (!gpu.has_code()) return reference::gated(call);
   const at::ScalarType dtype = call.gate.out_dtype;
   const auto sums_and_saved = [&](Call layer) {
     layer.activation = Activation::None;
@@ -143,7 +142,10 @@ TensorTriple gated(const GatedCall& call) {
                          product.result(gemm.up_preactivation, dtype, call.saves));
     if (product.launch()) return results;
   }
-  return gated_by_pass(call, product.gpu);
+  gemm.fusion = Fusion::Linear;
+  gemm.b2 = {};
+  const bool multiplies = product.gpu.plan(gemm, call.gate.request).kernel != nullptr;
+  return multiplies ? gated_by_pass(call, product.gpu) : reference::gated(call);
 }
 
 TensorTriple hidden_backward(const HiddenBackwardCall& given) {

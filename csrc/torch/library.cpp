@@ -7,6 +7,7 @@
 #include <string>
 
 #include "block_calls.h"
+#include "modes.h"
 #include "reference.h"
 
 namespace warpgemm::ops {
@@ -47,8 +48,9 @@ TensorTriple meta_hidden_backward(const HiddenBackwardCall& call) {
   return {one(true), one(call.up_preactivation.defined()), one(call.wants_hidden)};
 }
 
-Tensor activate(const Tensor& x, std::string_view activation) {
-  return reference::activate(x, parse_activation(activation, "linear"));
+Tensor activate(const Tensor& x, std::string_view activation, bool batch_invariant) {
+  return reference::activate(x, parse_activation(activation, "linear"),
+                             request_under_modes(std::nullopt, batch_invariant).batch_invariant);
 }
 
 void register_reference(torch::Library& library) {
@@ -110,8 +112,9 @@ TORCH_LIBRARY(warpgemm, library) {
       "bool wants_hidden, int arch",
       "(Tensor, Tensor, Tensor)");
 
-  // For tensor subclasses, whose product Python leaves to F.linear. It decomposes into ATen's own ops.
-  library.def("_activate(Tensor x, str activation) -> Tensor", TORCH_FN(activate));
+  // For an activation whose product is not ours: a tensor subclass's, or a hooked layer's. It decomposes into ATen's
+  // own ops.
+  library.def("_activate(Tensor x, str activation, bool batch_invariant=False) -> Tensor", TORCH_FN(activate));
 }
 
 TORCH_LIBRARY_IMPL(warpgemm, CompositeExplicitAutograd, library) { register_reference(library); }

@@ -20,6 +20,21 @@ namespace {
 
 constexpr double kQuickGeluScale = 1.702;
 
+Tensor activate_whole(const Tensor& x, Activation activation) {
+  switch (activation) {
+    case Activation::None: return x;
+    case Activation::Relu: return x.relu();
+    case Activation::Relu2: return x.relu().square();
+    case Activation::Gelu: return at::gelu(x);
+    case Activation::GeluTanh: return at::gelu(x, "tanh");
+    case Activation::QuickGelu: return x * (x * kQuickGeluScale).sigmoid();
+    case Activation::Silu: return at::silu(x);
+    case Activation::Sigmoid: return x.sigmoid();
+    case Activation::Tanh: return x.tanh();
+  }
+  TORCH_INTERNAL_ASSERT(false);
+}
+
 // The gradient of x * sigmoid(scale * x).
 Tensor sigmoid_weighted_backward(const Tensor& x, double scale, const Tensor& gradient) {
   const Tensor sigmoid = (x * scale).sigmoid();
@@ -111,14 +126,13 @@ Tensor product_by_rows(const Tensor& a, const Tensor& b, const Tensor& bias, con
       a);
 }
 
-Tensor activate(const Tensor& x, Activation activation, bool by_rows) {
-  if (!by_rows || activation == Activation::None) return reference::activate(x, activation);
-  return row_by_row(
-      x.sizes(), [&](std::int64_t /*number*/, const Tensor& row) { return reference::activate(row, activation); }, x);
+// A GPU's element-wise kernels treat every element alike.
+bool elements_go_by_rows(const Tensor& input, bool batch_invariant) {
+  return !input.is_cuda() && input.dim() > 0 && goes_by_rows(input, batch_invariant);
 }
 
-Tensor activate_backward(const Tensor& x, Activation activation, const Tensor& gradient, bool by_rows) {
-  if (!by_rows) return activate_backward(x, activation, gradient);
+Tensor activate_backward(const Tensor& x, Activation activation, const Tensor& gradient, bool batch_invariant) {
+  if (!elements_go_by_rows(x, batch_invariant)) return activate_backward(x, activation, gradient);
   const auto of_row = [&](std::int64_t /*number*/, const Tensor& row, const Tensor& incoming) {
     return activate_backward(row, activation, incoming);
   };
@@ -152,19 +166,12 @@ at::ScalarType fused_dtype(const Tensor& a) { return a.is_cpu() ? sum_dtype(a.sc
 
 }  // namespace
 
-Tensor activate(const Tensor& x, Activation activation) {
-  switch (activation) {
-    case Activation::None: return x;
-    case Activation::Relu: return x.relu();
-    case Activation::Relu2: return x.relu().square();
-    case Activation::Gelu: return at::gelu(x);
-    case Activation::GeluTanh: return at::gelu(x, "tanh");
-    case Activation::QuickGelu: return x * (x * kQuickGeluScale).sigmoid();
-    case Activation::Silu: return at::silu(x);
-    case Activation::Sigmoid: return x.sigmoid();
-    case Activation::Tanh: return x.tanh();
+Tensor activate(const Tensor& x, Activation activation, bool batch_invariant) {
+  if (activation != Activation::None && elements_go_by_rows(x, batch_invariant)) {
+    return row_by_row(
+        x.sizes(), [&](std::int64_t /*number*/, const Tensor& row) { return activate_whole(row, activation); }, x);
   }
-  TORCH_INTERNAL_ASSERT(false);
+  return activate_whole(x, activation);
 }
 
 bool is_under_torch_func() {
@@ -191,8 +198,9 @@ TensorPair epilogue_backward(const BackwardCall& call) {
   Tensor gradient = call.incoming;
   if (call.activation != Activation::None) {
     const at::ScalarType dtype = sum_dtype(call.dtype);
-    const bool by_rows = !gradient.is_cuda() && goes_by_rows(gradient, call.batch_invariant);
-    gradient = activate_backward(call.preactivation.to(dtype), call.activation, gradient.to(dtype), by_rows);
+
+    gradient =
+        activate_backward(call.preactivation.to(dtype), call.activation, gradient.to(dtype), call.batch_invariant);
   }
 
   const auto unwanted = [&] { return gradient.new_empty({0}, call.dtype); };
@@ -226,9 +234,10 @@ TensorTriple hidden_backward(const HiddenBackwardCall& call) {
   const Tensor gate = call.preactivation.to(sum_dtype(dtype));
   const Tensor& up = call.up_preactivation;
 
-  const bool by_rows = !gate.is_cuda() && goes_by_rows(gate, call.request.batch_invariant);
-  const Tensor activated = activate(gate, call.activation, by_rows);
-  const Tensor of_gate = activate_backward(gate, call.activation, up.defined() ? incoming * up : incoming, by_rows);
+  const bool is_invariant = call.request.batch_invariant;
+  const Tensor activated = activate(gate, call.activation, is_invariant);
+  const Tensor of_gate =
+      activate_backward(gate, call.activation, up.defined() ? incoming * up : incoming, is_invariant);
   const auto absent = [&] { return gate.new_empty({0}, dtype); };
   return {fresh_copy(of_gate, dtype), up.defined() ? rounded(incoming * activated, dtype) : absent(),
           call.wants_hidden ? fresh_copy(up.defined() ? activated * up : activated, dtype) : absent()};

@@ -6,7 +6,7 @@
 
 namespace warpgemm::ops::reference {
 
-Tensor activate(const Tensor& x, Activation activation);
+Tensor activate(const Tensor& x, Activation activation, bool batch_invariant = false);
 
 Tensor gemm(const Call& call);
 TensorPair gemm_saving(const Call& call);

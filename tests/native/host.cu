@@ -185,6 +185,17 @@ void scheduler_reaches_the_largest_sizes() {
   CHECK(!Order::can_number({1, largest, largest}) && !Order::can_number({largest, 65, 1}));
 }
 
+void a_divisor_is_exact() {
+  constexpr unsigned kMost = INT32_MAX;
+  for (const unsigned value : {1U, 2U, 3U, 7U, 641U, 65535U, 65536U, 65537U, (1U << 30) + 1, kMost - 1, kMost}) {
+    const unsigned last = kMost / value * value;
+    for (const unsigned number : {0U, 1U, value - 1, value, last - 1, last, kMost / 2, kMost}) {
+      unsigned remainder = number;
+      CHECK(kernel::Divisor(value).divide(remainder) == number / value && remainder == number % value);
+    }
+  }
+}
+
 void shares_of_k_cover_it_once_and_evenly() {
   for (int count = 0; count < 40; ++count) {
     for (int parts = 1; parts < 10; ++parts) {
@@ -313,6 +324,7 @@ const std::map<std::string, void (*)()> kTests = {
     TEST(scheduler_visits_every_tile_once),
     TEST(scheduler_keeps_a_wave_compact),
     TEST(scheduler_reaches_the_largest_sizes),
+    TEST(a_divisor_is_exact),
     TEST(shares_of_k_cover_it_once_and_evenly),
     TEST(ring_cursor_skips_as_it_advances),
     TEST(activations_and_derivatives_are_within_their_stated_error),

@@ -56,23 +56,32 @@ struct Mbarrier {
   }
 };
 
-// Makes initialised mbarriers visible to the cluster, at its next sync_cluster.
+// Makes initialised mbarriers visible to the cluster, at its next barrier.
 WARPGEMM_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Every thread of the cluster arrives, and then waits. What it wrote before arriving, the others may read after
-// waiting.
-WARPGEMM_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+// Every thread of the cluster arrives, and then waits. This orders no memory access by itself: the form that does
+// fences the whole GPU, and takes most of a microsecond.
+WARPGEMM_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 WARPGEMM_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-WARPGEMM_DEVICE void sync_cluster() {
-  arrive_in_cluster();
-  wait_for_cluster();
+// Before arriving: lets the cluster read what this thread has written to its own block's shared memory.
+WARPGEMM_DEVICE void fence_for_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#endif
 }
 
-// `id` is from 1 to 15; __syncthreads uses 0.
-template <int Count = 1>
-WARPGEMM_DEVICE void sync_warpgroups(int id) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(Count * kWarpgroupSize) : "memory");
+// A barrier among some of a block's warps. `id` is from 0 to 15; a warp that only arrives goes on at once.
+template <int Threads>
+WARPGEMM_DEVICE void sync_threads(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(Threads) : "memory");
+}
+
+template <int Threads>
+WARPGEMM_DEVICE void arrive_threads(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(Threads) : "memory");
 }
 
 // How a kernel waits. The stress test substitutes a policy that dawdles at every `pause` and traps on a wait that

@@ -109,6 +109,10 @@ struct Gemm {
   // The batch shares one a and one b, and each matrix sums only its share of K. Then row_sums holds sums, not results.
   bool batch_slices_k = false;
 
+  // Whether a Linear epilogue has no more than alpha and the bias.
+  WARPGEMM_HOST_DEVICE bool is_affine() const {
+    return activation == Activation::None && !c && !residual && !preactivation;
+  }
   WARPGEMM_HOST_DEVICE int pairs() const { return a2 ? 2 : 1; }
   Extent a_extent() const { return {batch, m, k}; }
   Extent b_extent() const { return {batch, n, k}; }

@@ -141,7 +141,8 @@ class StagedIo {
   }
 
   WARPGEMM_DEVICE void fetch_bias(const Matrix& bias, float* to) const {
-    arch::sync_warpgroups(group_barrier_);  // the other warps have finished with the last tile's bias
+    arch::sync_threads<arch::kWarpgroupSize>(
+        group_barrier_);  // the other warps have finished with the last tile's bias
     constexpr int kEach = ceil_div(kOutputColumns, arch::kWarpgroupSize);
     const auto column = [](int i) {
       return i * arch::kWarpgroupSize + static_cast<int>(threadIdx.x % arch::kWarpgroupSize);
@@ -153,7 +154,7 @@ class StagedIo {
     for (int i = 0; i < kEach; ++i) {
       if (column(i) < kOutputColumns) to[column(i)] = widen(values[i]);
     }
-    arch::sync_warpgroups(group_barrier_);
+    arch::sync_threads<arch::kWarpgroupSize>(group_barrier_);
   }
 
   const Gemm& gemm_;

@@ -7,6 +7,8 @@
 // computed: up to 8% on a short K, for a copy of the store's code in each activation.
 #pragma once
 
+#include <type_traits>
+
 #include "warpgemm/core/problem.h"
 #include "warpgemm/epilogue/activation.h"
 
@@ -41,6 +43,11 @@ WARPGEMM_DEVICE void linear_steps(Each each, const Gemm& gemm, const Activations
     each([&](auto& piece, int index) { io.scale_and_add_bias(piece, index); });
   } else if (alpha != 1) {
     each([&](auto& piece, int /*index*/) { piece.transform([&](Sum value) { return alpha * value; }); });
+  }
+  if constexpr (StoresEarly && std::is_same_v<Activations, BuiltIn>) {
+    // Most layers end here. Jumping over the code of the steps below would cost each a miss in the instruction cache.
+    if (__builtin_expect(gemm.is_affine(), 1))
+      return each([&](auto& piece, int index) { io.store_output(piece, index); });
   }
   if (gemm.c) each([&](auto& piece, int index) { io.add_c(piece, index); });
   if (gemm.preactivation) each([&](auto& piece, int index) { io.store(piece, index, io.matrices().preactivation); });

@@ -8,6 +8,7 @@
 #include "warpgemm/epilogue/epilogue.cuh"
 #include "warpgemm/kernel/hopper_block.cuh"
 #include "warpgemm/kernel/launch.cuh"
+#include "warpgemm/kernel/manner.h"
 
 namespace warpgemm::kernel {
 
@@ -32,41 +33,50 @@ class HopperGemm {
   static constexpr bool kCanSplit = Block::kCanSplit, kCanSlice = kCanSplit && Kind == Fusion::Linear,
                         kSumsRows = Block::kSumsRows;
 
+  // What a block needs for its first load comes first, and close together.
   struct Parameters {
     Loader operands;
-    epilogue::StagedMatrices staged;
     Order order;  // of clusters' tiles
-    int steps;    // of K
-    int split;
-    int knobs[3];
+    int steps, prefetched_steps, split, slices;
     bool stages_epilogue;
     Gemm gemm;
+    epilogue::StagedMatrices staged;
   };
 
   // The operands must have vector rows along MajorA and MajorB, and a derivative must satisfy can_stage_epilogue.
   // With a `split` of 2 to 8, that many blocks divide the K of each tile.
-  static cudaError_t launch(const Gemm& gemm, const Queue& queue, int split = 1) {
-    Parameters parameters{.order = Order(gemm.output_extent(), knob("BAND", kBandRows) / (Tile::kM * Cluster::kM)),
-                          .steps = gemm.pairs() * ceil_div(gemm.k, kDepth),
-                          .split = split,
-                          .knobs = {knob("PF", Tile::kM <= 64 ? 16 : 3) / Tile::kK, knob("TRIG", 1)},
-                          .stages_epilogue = can_stage_epilogue(gemm),
-                          .gemm = gemm};
+  static cudaError_t launch(const Gemm& gemm, Queue queue, int split = 1) {
+    const bool stages_epilogue = can_stage_epilogue(gemm);
     if (!Order::can_number(gemm.output_extent()) || (split > 1 && !kCanSplit) || (gemm.batch_slices_k && !kCanSlice) ||
-        (kIsDerivative<Kind> && !parameters.stages_epilogue)) {
+        (kIsDerivative<Kind> && !stages_epilogue)) {
       return cudaErrorInvalidValue;
     }
-    const int tiles = parameters.order.count();
+    const int tiles = Order(gemm.output_extent(), 1).count();
     if (tiles == 0) return cudaSuccess;
-    if (const cudaError_t error = parameters.operands.encode(gemm)) return error;
-    if (parameters.stages_epilogue) {
+
+    const int size = split * Block::kSharers, slices = gemm.batch_slices_k ? gemm.batch : 1;
+    const int room = std::max(arch::sms_in_clusters(queue.sm_count, size) / size, 1);
+    const int clusters = split * slices > 1 ? tiles : std::min(tiles, room);  // a divided tile is its block's only one
+    const int steps = gemm.pairs() * ceil_div(gemm.k, kDepth);
+    const Manner manner = manner_of(gemm,
+                                    {.tile_m = Tile::kM,
+                                     .tile_n = Tile::kN,
+                                     .tiles = tiles,
+                                     .cluster_size = size,
+                                     .steps = steps * Tile::kK / (split * slices)},
+                                    queue.sm_count);
+    Parameters parameters{.order = Order(gemm.output_extent(), manner.band_rows / (Tile::kM * Cluster::kM)),
+                          .steps = steps,
+                          .prefetched_steps = ceil_div(manner.prefetched_steps, Tile::kK),
+                          .split = split,
+                          .slices = slices,
+                          .stages_epilogue = stages_epilogue,
+                          .gemm = gemm};
+    if (const cudaError_t error = parameters.operands.encode(gemm, manner.reads_b_once)) return error;
+    if (stages_epilogue) {
       if (const cudaError_t error = parameters.staged.template encode<typename Block::Walk::Piece>(gemm)) return error;
     }
-    const bool is_persistent = split == 1 && !gemm.batch_slices_k;
-    const int clusters =
-        is_persistent ? std::clamp(arch::sms_in_clusters(queue.sm_count, Block::kSharers) / Block::kSharers, 1, tiles)
-                      : tiles;
-    const int size = split * Block::kSharers;
+    queue.starts_early = queue.starts_early && manner.starts_early;
     return kernel::launch<HopperGemm>(parameters, {.blocks = clusters * size, .cluster_size = size}, queue);
   }
 
@@ -75,16 +85,17 @@ class HopperGemm {
     const int warp = arch::warp_id();
     set_up(parameters, arch::shared_address(shared), warp);
     if (warp >= Block::kConsumerWarps) {
+      // Alone, the producer needs only its own barriers, and waits for nobody.
+      Block::kSharers > 1 ? arch::arrive_in_cluster() : arch::arrive_threads<kThreads>(kSetUpBarrier);
       if constexpr (Block::kMovesRegisters) arch::shrink_registers<Block::kProducerRegisters>();
-      const Share share(parameters);
-      if (warp == Block::kConsumerWarps) {
-        arch::by_one_lane([&] { produce(parameters, share, arch::shared_address(shared)); });
-      }
-      if (share.is_split()) {  // the two barriers of sum_cluster count every thread
-        arch::sync_cluster();
-        arch::sync_cluster();
-      }
+      if (Block::kSharers > 1) arch::wait_for_cluster();
+      if (warp == Block::kConsumerWarps) arch::by_one_lane([&] { produce(parameters, arch::shared_address(shared)); });
+      for (int i = 0; i < (Share::is_split() ? 2 : 0); ++i)
+        meet_cluster();  // a split's two barriers count every thread
     } else {
+      if (Block::kSharers > 1) arch::arrive_in_cluster();
+      if (warp == 0) arch::by_one_lane([&] { prefetch(parameters); });
+      Block::kSharers > 1 ? arch::wait_for_cluster() : arch::sync_threads<kThreads>(kSetUpBarrier);
       if constexpr (Block::kMovesRegisters) arch::grow_registers<Block::kConsumerRegisters>();
       consume(parameters, Share(parameters), shared, warp);
     }
@@ -106,8 +117,7 @@ class HopperGemm {
           clusters(kCanSplit ? arch::cluster_count() : static_cast<int>(gridDim.x / size)),
           rank(static_cast<int>(blockIdx.x) - cluster * size),
           steps{0, parameters.steps} {
-      const Gemm& gemm = parameters.gemm;
-      if (kCanSlice && gemm.batch_slices_k) steps = steps.share(parameters.order[cluster].batch, gemm.batch);
+      if (kCanSlice && parameters.slices > 1) steps = steps.share(parameters.order[cluster].batch, parameters.slices);
       if (is_split()) steps = steps.share(rank, size);
     }
 
@@ -121,26 +131,36 @@ class HopperGemm {
     }
   };
 
+  // The named barriers; from the last on, each consumer has one.
+  static constexpr int kSetUpBarrier = 0, kConsumersBarrier = 1, kFirstGroupBarrier = 2;
+
+  static WARPGEMM_DEVICE void meet_cluster() {
+    arch::arrive_in_cluster();
+    arch::wait_for_cluster();
+  }
+
   // Touches no global memory, so it can overlap the end of the previous grid.
   static WARPGEMM_DEVICE void set_up(const Parameters& parameters, arch::SharedAddress shared, int warp) {
-    if (warp == 0 && arch::elect_one()) {
+    if (warp == Block::kConsumerWarps) {
       Ring({shared + Block::kRingOffset}).init(kTakeTurns ? arch::kWarpgroupWarps : Block::kConsumerWarps);
-      Turns<Pacing>::init({shared + Block::kTurnsOffset});
-    } else if (warp == 1 && arch::elect_one()) {
-      for (int i = 0; i < Block::kLoadedBarriers; ++i) arch::Mbarrier{shared + Block::kLoadedOffset}[i].init(1);
-    } else if (warp == 2 && parameters.steps > 0 && arch::elect_one()) {
-      parameters.operands.prefetch_maps();
-      if (parameters.stages_epilogue) arch::prefetch_tensor_map(parameters.staged.output);
+    } else if (warp == 1) {
+      if (kTakeTurns) arch::by_one_lane([&] { Turns<Pacing>::init({shared + Block::kTurnsOffset}); });
+      for (int i = arch::lane_id(); i < Block::kLoadedBarriers; i += kWarpSize)
+        arch::Mbarrier{shared + Block::kLoadedOffset}[i].init(1);
     }
     arch::fence_barrier_init();
-    Block::kSharers > 1 ? arch::sync_cluster() : __syncthreads();
+    __syncwarp();
   }
 
   // While the previous grid ends, brings the first steps as far as L2. The tiles that share an operand take turns.
-  static WARPGEMM_DEVICE void prefetch(const Parameters& parameters, const Share& share) {
+  static WARPGEMM_DEVICE void prefetch(const Parameters& parameters) {
+    if (parameters.steps == 0) return;
+    parameters.operands.prefetch_maps();
+    if (parameters.stages_epilogue) arch::prefetch_tensor_map(parameters.staged.output);
+    const Share share(parameters);
     const Position tile = share.tile(parameters, share.cluster);
     const int rows = parameters.order.band_tiles(), columns = parameters.order.columns();
-    const int first = share.steps.first, end = first + min(share.steps.count, parameters.knobs[0]);
+    const int first = share.steps.first, end = first + min(share.steps.count, parameters.prefetched_steps);
 #pragma unroll 1
     for (int step = first + tile.row / (Tile::kM * Cluster::kM); step < end; step += rows)
       parameters.operands.prefetch_b(tile, step, share.rank);
@@ -149,18 +169,13 @@ class HopperGemm {
       parameters.operands.prefetch_a(tile, step, share.rank);
   }
 
-  static WARPGEMM_DEVICE void produce(const Parameters& parameters, const Share& share, arch::SharedAddress shared) {
+  static WARPGEMM_DEVICE void produce(const Parameters& parameters, arch::SharedAddress shared) {
+    const Share share(parameters);
     const Ring ring({shared + Block::kRingOffset});
     typename Ring::Cursor cursor;
-    prefetch(parameters, share);
     for (int index = share.cluster; index < parameters.order.count(); index += share.clusters) {
       const Position tile = share.tile(parameters, index);
-      if (index == share.cluster) {
-        if (parameters.knobs[1])
-          arch::follow_previous_grid();
-        else
-          asm volatile("griddepcontrol.wait;" ::: "memory");
-      }  // KNOB
+      if (index == share.cluster) arch::follow_previous_grid();
 #pragma unroll 1
       for (int step = 0; step < share.steps.count; ++step, cursor.advance()) {
         const arch::Mbarrier full = ring.acquire(cursor, parameters.operands.arriving_bytes());
@@ -182,7 +197,7 @@ class HopperGemm {
 
     // The blocks of a split tile deal its warps' rows out among themselves.
     const bool has_rows = Block::kFinishingWarps == Block::kConsumerWarps || warp < Block::kFinishingWarps;
-    const bool finishes = has_rows && (!share.is_split() || warp % share.size == share.rank);
+    const bool finishes = has_rows && (!Share::is_split() || warp % share.size == share.rank);
 
     const Ring ring({shared + Block::kRingOffset});
     const typename Block::GroupTile products(group_row);
@@ -191,7 +206,7 @@ class HopperGemm {
           {.buffers = shared + Block::kStagingOffset + warp * Io::kWarpBytes,
            .loaded = arch::Mbarrier{shared + Block::kLoadedOffset}[warp * Io::kWarpBarriers],
            .bias = reinterpret_cast<float*>(shared_pointer + Block::kBiasOffset + consumer * Io::kBiasBytes),
-           .group_barrier = 2 + consumer});
+           .group_barrier = kFirstGroupBarrier + consumer});
 
     // Taking turns, a consumer passes over the other's tiles, and their stages.
     typename Ring::Cursor cursor;
@@ -199,7 +214,7 @@ class HopperGemm {
     const int first = share.cluster + (kTakeTurns ? consumer * share.clusters : 0);
     const int stride = share.clusters * (kTakeTurns ? Block::kConsumers : 1);
 
-    asm volatile("griddepcontrol.wait;" ::: "memory");  // KNOB
+    arch::follow_previous_grid();
     for (int index = first; index < parameters.order.count(); index += stride) {
       Accumulator sum;
       RowSums row_sums;
@@ -246,27 +261,30 @@ class HopperGemm {
       }
       if (kTakeTurns) cursor.skip(steps);
 
-      if (share.is_split())
+      if (Share::is_split())
         sum_cluster(sum, row_sums, share, shared_pointer + warp * Block::kPartialBytes, has_rows, finishes);
       if (!finishes) continue;
       row_sums.store(gemm, origin);
       finish(sum, parameters, io, origin);
     }
+    // A split block stays until no other reads its sums. A warp that has stored its tile has finished reading them.
+    if (Share::is_split()) arch::arrive_in_cluster();
     io.drain();
-    if (share.is_split()) arch::wait_for_cluster();  // no block still reads this one's sums
+    if (Share::is_split()) arch::wait_for_cluster();
   }
 
   // Leaves the whole tile's sums in the warps that finish them.
   static WARPGEMM_DEVICE void sum_cluster(Accumulator& sum, RowSums& row_sums, const Share& share, char* buffer,
                                           bool has_rows, bool finishes) {
-    arch::sync_warpgroups<Block::kConsumers>(1);  // no warp still multiplies the stages
+    arch::sync_threads<Block::kConsumerWarps * kWarpSize>(kConsumersBarrier);  // no warp still multiplies the stages
     Pacing::pause();
     if (has_rows && !finishes) {
       ClusterSum own(buffer);
       own.leave(sum.strips[0].values);
       if constexpr (kSumsRows) own.leave(row_sums.values);
+      arch::fence_for_cluster();
     }
-    arch::sync_cluster();
+    meet_cluster();
     Pacing::pause();
 #pragma unroll 1
     for (int i = 1; i < (finishes ? share.size : 0); ++i) {
@@ -275,7 +293,6 @@ class HopperGemm {
       other.take(sum.strips[0].values, rank);
       if constexpr (kSumsRows) other.take(row_sums.values, rank);
     }
-    arch::arrive_in_cluster();
   }
 
   static WARPGEMM_DEVICE void finish(Accumulator& sum, const Parameters& parameters, Io& io, Position origin) {

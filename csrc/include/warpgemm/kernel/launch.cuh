@@ -16,11 +16,6 @@
 #define WARPGEMM_GRID_CONSTANT __grid_constant__
 #endif
 
-#include <cstdlib>
-inline int knob(const char* name, int otherwise) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : otherwise;
-}  // KNOB
 namespace warpgemm::kernel {
 
 struct Grid {
@@ -58,7 +53,7 @@ cudaError_t launch(const typename Kernel::Parameters& parameters, Grid grid, con
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
   }
-  if (queue.starts_early && knob("PDL", 1)) {
+  if (queue.starts_early) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -34,12 +34,12 @@ class Pipeline {
 
   WARPGEMM_DEVICE explicit Pipeline(arch::Mbarrier barriers) : full_(barriers), empty_(barriers[Stages]) {}
 
-  // By one thread. `reading_warps` of each block read any one stage.
+  // By one warp. `reading_warps` of each block read any one stage.
   WARPGEMM_DEVICE void init(int reading_warps) const {
-    for (int stage = 0; stage < Stages; ++stage) {
-      full_[stage].init(1);
-      empty_[stage].init(reading_warps * ClusterSize);
-    }
+    static_assert(kBarriers <= kWarpSize);
+    const int lane = arch::lane_id();
+    if (lane < kBarriers) full_[lane].init(lane < Stages ? 1 : reading_warps * ClusterSize);
+    __syncwarp();
   }
 
   // Producer: waits for a stage to be empty, and returns the barrier on which to count its `bytes`.

@@ -1,6 +1,8 @@
 // The order in which the tiles of the output are computed.
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstdint>
 
 #include "warpgemm/core/macros.h"
@@ -11,6 +13,29 @@ namespace warpgemm::kernel {
 
 // The rows of the output in a band: about the side of the square that a large GPU computes at once.
 inline constexpr int kBandRows = 2048;
+
+// Divides by a number that the host knows, in two instructions instead of twenty: they stand between a block's start
+// and its first load. Exact for dividends below 2^31.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(unsigned value)
+      : value_(std::max(value, 1U)),
+        shift_(std::bit_width(value_ - 1)),
+        factor_(static_cast<unsigned>(ceil_div<std::uint64_t>(std::uint64_t{1} << (31 + shift_), value_))) {}
+
+  [[nodiscard]] WARPGEMM_HOST_DEVICE unsigned value() const { return value_; }
+
+  // Returns the quotient, and leaves the remainder.
+  WARPGEMM_HOST_DEVICE unsigned divide(unsigned& number) const {
+    const unsigned quotient = static_cast<unsigned>(std::uint64_t{2 * number} * factor_ >> 32) >> shift_;
+    number -= quotient * value_;
+    return quotient;
+  }
+
+ private:
+  unsigned value_ = 1, shift_ = 0, factor_ = 1U << 31;
+};
 
 // A run of steps of K.
 struct Steps {
@@ -35,11 +60,15 @@ template <class Tile>
 class TileOrder {
  public:
   TileOrder() = default;
-  TileOrder(Extent output, int band_tiles)
-      : rows_(ceil_div(output.rows, Tile::kM)),
-        columns_(ceil_div(output.columns, Tile::kN)),
-        band_tiles_(band_tiles > 1 ? band_tiles : 1),
-        count_(output.batch * rows_ * columns_) {}
+  TileOrder(Extent output, int band_tiles) : columns_(ceil_div(output.columns, Tile::kN)) {
+    const unsigned rows = ceil_div(output.rows, Tile::kM);
+    count_ = output.batch * rows * columns_;
+    height_ = Divisor(std::min<unsigned>(band_tiles, rows));
+    last_height_ = Divisor(rows % height_.value());
+    whole_bands_ = rows / height_.value();
+    per_band_ = Divisor(height_.value() * columns_);
+    per_matrix_ = Divisor(rows * columns_);
+  }
 
   // Whether tile numbers fit an int. They do for any output that fits in memory, unless it is a vast batch of tiny
   // ones.
@@ -49,26 +78,21 @@ class TileOrder {
   }
 
   WARPGEMM_HOST_DEVICE int count() const { return static_cast<int>(count_); }
-  WARPGEMM_HOST_DEVICE int band_tiles() const { return static_cast<int>(band_tiles_ < rows_ ? band_tiles_ : rows_); }
+  WARPGEMM_HOST_DEVICE int band_tiles() const { return static_cast<int>(height_.value()); }
   WARPGEMM_HOST_DEVICE int columns() const { return static_cast<int>(columns_); }
 
   // The first element of a tile.
   WARPGEMM_HOST_DEVICE Position operator[](unsigned index) const {
-    unsigned batch = 0;
-    if (const unsigned per_matrix = rows_ * columns_; index >= per_matrix) {
-      batch = index / per_matrix;
-      index -= batch * per_matrix;
-    }
-    const unsigned band = index / (band_tiles_ * columns_), first_row = band * band_tiles_;
-    const unsigned height = rows_ - first_row < band_tiles_ ? rows_ - first_row : band_tiles_;
-    index -= first_row * columns_;
-    const unsigned along = index / height, row = first_row + index - along * height;
+    const unsigned batch = per_matrix_.divide(index), band = per_band_.divide(index);
+    const unsigned along = Divisor(band < whole_bands_ ? height_ : last_height_).divide(index);
+    const unsigned row = band * height_.value() + index;
     const unsigned column = band % 2 == 0 ? along : columns_ - 1 - along;
     return {static_cast<int>(batch), static_cast<int>(row * Tile::kM), static_cast<int>(column * Tile::kN)};
   }
 
  private:
-  unsigned rows_ = 0, columns_ = 0, band_tiles_ = 1, count_ = 0;  // unsigned division is the cheaper on a GPU
+  unsigned columns_ = 0, count_ = 0, whole_bands_ = 0;
+  Divisor per_matrix_, per_band_, height_, last_height_;
 };
 
 }  // namespace warpgemm::kernel

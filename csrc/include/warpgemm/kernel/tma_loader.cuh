@@ -57,17 +57,14 @@ class StageLoader {
   using LoaderA = TmaLoader<LayoutA, Cluster::kN>;
   using LoaderB = TmaLoader<PartB, Cluster::kM>;
 
-  // With no more rows than this, all the tiles that read a part of B run at once.
-  static constexpr int kRowsOfOneReading = 512;
-
  public:
   static constexpr int kRepeatBytes = LayoutA::kBytes + LayoutB::kBytes;
   static constexpr int kBytes = Repeats * kRepeatBytes, kDepth = Repeats * LayoutA::kDepth;
 
-  cudaError_t encode(const Gemm& gemm) {
+  cudaError_t encode(const Gemm& gemm, bool reads_b_once) {
     steps_each_ = ceil_div(gemm.k, kDepth);
     if (steps_each_ == 0) return cudaSuccess;  // and the operands' addresses and strides may be anything
-    reads_b_once_ = gemm.m <= kRowsOfOneReading && (gemm.batch == 1 || gemm.batch_slices_k);
+    reads_b_once_ = reads_b_once;
 
     // TMA is slow to fill in zeros. Rows past the end of a short A stay as they are, since their sums are never stored.
     const bool can_shorten = LayoutA::kMajor == Major::K && Cluster::kN == 1;

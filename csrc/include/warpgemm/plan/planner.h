@@ -110,8 +110,8 @@ inline int rank(const Kernel& kernel, const Request& request) {
 
 // The second kernel only adds slices up and rounds them.
 inline bool can_slice(const Gemm& gemm) {
-  return gemm.batch == 1 && gemm.fusion == Fusion::Linear && gemm.activation == Activation::None && !gemm.bias &&
-         !gemm.c && !gemm.residual && !gemm.preactivation && !gemm.a2 && gemm.a.type != DataType::Int8;
+  return gemm.batch == 1 && gemm.fusion == Fusion::Linear && gemm.is_affine() && !gemm.bias && !gemm.a2 &&
+         gemm.a.type != DataType::Int8;
 }
 
 // Calls `use` with each way to divide K that is worth an estimate: none, and those that still fit one wave. Any of them
