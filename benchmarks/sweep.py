@@ -16,15 +16,17 @@ from benchmarks.suites import GELU, LAYERS, LONG, ROWS, SWIGLU
 from warpgemm import _C
 from warpgemm._timing import Work, captured, race
 
-# The model is fitted to the benchmark's layers and a few more. It is checked on other layers at other batch sizes:
-# those of Qwen2.5-1.5B, Gemma-2B, GPT-2 medium, Phi-3 and T5-small.
-FITTED_LAYERS = [*LAYERS, (768, 768), (1536, 576), (8192, 2048), (2048, 8192)]
-FITTED_ROWS = [m for rows in ROWS.values() for m in rows if m != 1]
-HELD_OUT_LAYERS = [(8960, 1536), (1536, 8960), (2560, 2048), (1024, 4096), (9216, 3072), (2048, 512)]
-HELD_OUT_ROWS = [4, 40, 200, 384, 1500, 6000]
+# Layers, and the rows that each is timed at. The model is fitted to the benchmark's layers, and to some of Qwen2.5-1.5B,
+# Gemma-2B, GPT-2 medium, Phi-3 and T5-small at ragged batches.
+FITTED = [
+    ([*LAYERS, (768, 768), (1536, 576), (8192, 2048), (2048, 8192)], [m for rows in ROWS.values() for m in rows if m != 1]),
+    ([(8960, 1536), (1536, 8960), (2560, 2048), (1024, 4096), (9216, 3072), (2048, 512)], [4, 40, 200, 384, 1500, 6000]),
+]
+# It is checked on layers of Llama-2-7B, Qwen2.5-0.5B, GPT-2 large, ViT-L and Qwen2.5-7B, at yet other batches.
+HELD_OUT = [([(11008, 4096), (4864, 896), (896, 4864), (1280, 5120), (3072, 1024), (3584, 3584)], [8, 32, 100, 320, 900, 3000])]
 
 # A candidate estimated at more than this many times the best is not timed.
-PRUNED_BEYOND = 1.6
+PRUNED_BEYOND = 2
 
 Choice = tuple[int, int, int]  # a kernel's index, split and slices
 
@@ -51,7 +53,8 @@ class Problem:
 
 def problems() -> Iterator[Problem]:
     """The three products of each layer, and the fused ones of feed-forward blocks."""
-    for layers, rows, is_held_out in [(FITTED_LAYERS, FITTED_ROWS, False), (HELD_OUT_LAYERS, HELD_OUT_ROWS, True)]:
+    for layers, rows in FITTED + HELD_OUT:
+        is_held_out = (layers, rows) in HELD_OUT
         for n, k in layers:
             for m in rows:
                 fused = ("gelu", "gated", "derivative", "gated_derivative") if n > k and m in rows[::2] else ()

@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 
-from benchmarks import report, suites
+from benchmarks import fit, report, suites, sweep
 from benchmarks.measure import Result, check, measure
+from warpgemm import _C
 
 
 def test_the_suites_have_their_shapes():
@@ -52,3 +53,34 @@ def test_the_ratio_is_the_peers_time_over_ours():
     result = measure(next(suites.cases("mid")))
     assert result.ratio == result.microseconds["cuBLAS"] / result.microseconds["warpgemm"]
     assert result.microseconds["warpgemm"] > 5  # its weight alone takes longer than that to read
+
+
+def test_the_planner_is_checked_on_shapes_that_it_was_not_fitted_to():
+    fitted, held_out = ({(p.n, p.k) for p in sweep.problems() if p.is_held_out == kind} for kind in (False, True))
+    assert fitted
+    assert held_out
+    assert not fitted & held_out
+
+
+def test_the_fit_follows_another_gpus_timings(tmp_path):
+    other = {**_C._rates(), "l2_b": _C._rates()["l2_b"] / 3, "split": _C._rates()["split"] * 4}
+    names, rows = [kernel.name for kernel in _C._kernels()], []
+    for problem in list(sweep.problems())[::17]:
+        ways = problem.estimates(114, other).items()
+        timings = [(names[i], *division, cycles / fit.CYCLES_A_MICROSECOND) for (i, *division), cycles in ways]
+        rows.append({**vars(problem), "timings": timings})
+    (tmp_path / "sweep.json").write_text(json.dumps({"sm_count": 114, "problems": rows}))
+    timed = fit.read(tmp_path / "sweep.json")
+    rates = fit.minimise(lambda trial: sum(one.loss(trial) for one in timed), _C._rates())
+    before, after = (sum(one.regret(each) for one in timed) / len(timed) for each in (_C._rates(), rates))
+    assert after < 0.01 < before
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_the_sweep_times_several_kernels_and_divisions():
+    noise = torch.randn(2**28, device="cuda", dtype=torch.bfloat16)
+    timings = sweep.measure(sweep.Problem("forward", 16, 768, 3072), noise, 132)
+    assert len({name for name, *_ in timings}) > 1
+    assert len({split for _, split, *_ in timings}) > 1
+    assert all(microseconds > 1.5 for *_, microseconds in timings)  # its weight takes that long to read

@@ -155,10 +155,10 @@ class HopperGemm {
   // While the previous grid ends, brings the first steps as far as L2. The tiles that share an operand take turns.
   static WARPGEMM_DEVICE void prefetch(const Parameters& parameters) {
     if (parameters.steps == 0) return;
-    parameters.operands.prefetch_maps();
-    if (parameters.stages_epilogue) arch::prefetch_tensor_map(parameters.staged.output);
     const Share share(parameters);
     const Position tile = share.tile(parameters, share.cluster);
+    parameters.operands.prefetch_maps(tile);
+    if (parameters.stages_epilogue) arch::prefetch_tensor_map(parameters.staged.output);
     const int rows = parameters.order.band_tiles(), columns = parameters.order.columns();
     const int first = share.steps.first, end = first + min(share.steps.count, parameters.prefetched_steps);
 #pragma unroll 1
@@ -178,7 +178,7 @@ class HopperGemm {
       if (index == share.cluster) arch::follow_previous_grid();
 #pragma unroll 1
       for (int step = 0; step < share.steps.count; ++step, cursor.advance()) {
-        const arch::Mbarrier full = ring.acquire(cursor, parameters.operands.arriving_bytes());
+        const arch::Mbarrier full = ring.acquire(cursor, parameters.operands.arriving_bytes(tile));
         Pacing::pause();
         parameters.operands.load(shared + cursor.stage * Loader::kBytes, tile, share.steps.first + step, share.rank,
                                  full);

@@ -1,7 +1,7 @@
 // Fills a stage in shared memory by TMA.
 #pragma once
 
-#include <algorithm>
+
 
 #include "warpgemm/arch/tensor_map.h"
 #include "warpgemm/arch/tma.cuh"
@@ -57,6 +57,10 @@ class StageLoader {
   using LoaderA = TmaLoader<LayoutA, Cluster::kN>;
   using LoaderB = TmaLoader<PartB, Cluster::kM>;
 
+  // TMA takes six cycles to fill a line with zeros, which makes a nearly empty tile the slowest. So the last tile of A
+  // has a box of only its own rows. The others keep what they held, and their sums are never stored.
+  static constexpr bool kShortensEdge = LayoutA::kMajor == Major::K && Cluster::kM * Cluster::kN == 1;
+
  public:
   static constexpr int kRepeatBytes = LayoutA::kBytes + LayoutB::kBytes;
   static constexpr int kBytes = Repeats * kRepeatBytes, kDepth = Repeats * LayoutA::kDepth;
@@ -65,21 +69,25 @@ class StageLoader {
     steps_each_ = ceil_div(gemm.k, kDepth);
     if (steps_each_ == 0) return cudaSuccess;  // and the operands' addresses and strides may be anything
     reads_b_once_ = reads_b_once;
+    const int edge_rows = kShortensEdge ? gemm.m % LayoutA::kRows : 0;
+    edge_row_ = gemm.m - edge_rows;
+    edge_bytes_ = kBytes - Repeats * (LayoutA::kRows - edge_rows) * LayoutA::kLineBytes;
 
-    // TMA is slow to fill in zeros. Rows past the end of a short A stay as they are, since their sums are never stored.
-    const bool can_shorten = LayoutA::kMajor == Major::K && Cluster::kN == 1;
-    const int lines = can_shorten ? std::min(gemm.m, LayoutA::kRows) : LoaderA::kBoxLines;
-    arriving_bytes_ = kBytes - Repeats * (LoaderA::kBoxLines - lines) * LayoutA::kLineBytes;
-    if (const cudaError_t error = LoaderA::encode(a_[0], gemm.a, gemm.a_extent(), lines)) return error;
-    if (const cudaError_t error = LoaderB::encode(b_[0], gemm.b, gemm.b_extent())) return error;
-    if (const cudaError_t error = LoaderA::encode(a_[1], gemm.a2, gemm.a_extent(), lines)) return error;
-    return LoaderB::encode(b_[1], gemm.b2, gemm.b_extent());
+    const Matrix* const pairs[2][2] = {{&gemm.a, &gemm.b}, {&gemm.a2, &gemm.b2}};
+    for (int pair = 0; pair < 2; ++pair) {
+      const Matrix& a = *pairs[pair][0];
+      cudaError_t error = LoaderB::encode(b_[pair], *pairs[pair][1], gemm.b_extent());
+      if (error == cudaSuccess && edge_row_ > 0) error = LoaderA::encode(a_[pair][0], a, gemm.a_extent());
+      if (error == cudaSuccess && edge_rows > 0) error = LoaderA::encode(a_[pair][kShortensEdge], a, gemm.a_extent(), edge_rows);
+      if (error != cudaSuccess) return error;
+    }
+    return cudaSuccess;
   }
 
-  WARPGEMM_DEVICE int arriving_bytes() const { return arriving_bytes_; }
+  WARPGEMM_DEVICE int arriving_bytes(Position tile) const { return is_edge(tile) ? edge_bytes_ : kBytes; }
 
-  WARPGEMM_DEVICE void prefetch_maps() const {
-    arch::prefetch_tensor_map(a_[0]);
+  WARPGEMM_DEVICE void prefetch_maps(Position tile) const {
+    arch::prefetch_tensor_map(a_[0][is_edge(tile)]);
     arch::prefetch_tensor_map(b_[0]);
   }
 
@@ -87,7 +95,7 @@ class StageLoader {
   WARPGEMM_DEVICE void load(arch::SharedAddress stage, Position tile, int step, int rank, arch::Mbarrier full) const {
     each_repeat(step, [&](int repeat, int pair, int k) {
       const arch::SharedAddress a = stage + repeat * kRepeatBytes;
-      LoaderA::load(a, a_[pair], {tile.batch, tile.row, k}, rank, full, false);
+      LoaderA::load(a, a_[pair][is_edge(tile)], {tile.batch, tile.row, k}, rank, full, false);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         LoaderB::load(a + LayoutA::kBytes + part * PartB::kBytes, b_[pair + part], {tile.batch, tile.column, k}, rank,
@@ -99,7 +107,7 @@ class StageLoader {
   // As far as L2.
   WARPGEMM_DEVICE void prefetch_a(Position tile, int step, int rank) const {
     each_repeat(step,
-                [&](int /*repeat*/, int pair, int k) { LoaderA::prefetch(a_[pair], {tile.batch, tile.row, k}, rank); });
+                [&](int /*repeat*/, int pair, int k) { LoaderA::prefetch(a_[pair][is_edge(tile)], {tile.batch, tile.row, k}, rank); });
   }
 
   WARPGEMM_DEVICE void prefetch_b(Position tile, int step, int rank) const {
@@ -110,6 +118,8 @@ class StageLoader {
   }
 
  private:
+  WARPGEMM_DEVICE bool is_edge(Position tile) const { return kShortensEdge && tile.row == edge_row_; }
+
   template <class Use>
   WARPGEMM_DEVICE void each_repeat(int step, Use use) const {
     const int pair = Kind == Fusion::Linear && step >= steps_each_ ? 1 : 0;
@@ -118,8 +128,8 @@ class StageLoader {
       use(repeat, pair, (step - pair * steps_each_) * kDepth + repeat * LayoutA::kDepth);
   }
 
-  CUtensorMap a_[2], b_[2];
-  int steps_each_, arriving_bytes_;
+  CUtensorMap a_[2][kShortensEdge ? 2 : 1], b_[2];
+  int steps_each_, edge_row_, edge_bytes_;
   bool reads_b_once_;
 };
 
