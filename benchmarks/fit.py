@@ -98,7 +98,7 @@ def main() -> None:
 
     print(f"With the rates of this build:\n{summary(timed, _C._rates())}", flush=True)
     rates = minimise(lambda trial: fmean(one.loss(trial) for one in fitted), _C._rates())
-    print(f"With these, for csrc/include/warpgemm/plan/cost.h:\n{summary(timed, rates)}")
+    print(f"With these, for csrc/include/warpgemm/plan/rates.h:\n{summary(timed, rates)}")
     print("\n".join(f"{name} = {value:.3g}" for name, value in rates.items()))
 
 

@@ -19,11 +19,19 @@ from warpgemm._timing import Work, captured, race
 # Layers, and the rows that each is timed at. The model is fitted to the benchmark's layers, and to some of Qwen2.5-1.5B,
 # Gemma-2B, GPT-2 medium, Phi-3 and T5-small at ragged batches.
 FITTED = [
-    ([*LAYERS, (768, 768), (1536, 576), (8192, 2048), (2048, 8192)], [m for rows in ROWS.values() for m in rows if m != 1]),
-    ([(8960, 1536), (1536, 8960), (2560, 2048), (1024, 4096), (9216, 3072), (2048, 512)], [4, 40, 200, 384, 1500, 6000]),
+    (
+        [*LAYERS, (768, 768), (1536, 576), (8192, 2048), (2048, 8192)],
+        [m for rows in ROWS.values() for m in rows if m != 1],
+    ),
+    (
+        [(8960, 1536), (1536, 8960), (2560, 2048), (1024, 4096), (9216, 3072), (2048, 512)],
+        [4, 40, 200, 384, 1500, 6000],
+    ),
 ]
 # It is checked on layers of Llama-2-7B, Qwen2.5-0.5B, GPT-2 large, ViT-L and Qwen2.5-7B, at yet other batches.
-HELD_OUT = [([(11008, 4096), (4864, 896), (896, 4864), (1280, 5120), (3072, 1024), (3584, 3584)], [8, 32, 100, 320, 900, 3000])]
+HELD_OUT = [
+    ([(11008, 4096), (4864, 896), (896, 4864), (1280, 5120), (3072, 1024), (3584, 3584)], [8, 32, 100, 320, 900, 3000])
+]
 
 # A candidate estimated at more than this many times the best is not timed.
 PRUNED_BEYOND = 2

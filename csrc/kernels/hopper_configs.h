@@ -41,17 +41,15 @@ struct Shared128x64  : Shared<Shape<128,  64>,  8, 64, 2> {};
 struct Shared64x128  : Shared<Shape< 64, 128>,  8, 64, 2> {};
 struct Shared64x96   : Shared<Shape< 64,  96>, 10, 32, 3> {};
 struct Shared64x64   : Shared<Shape< 64,  64>, 12, 32, 4> {};
-struct Shared192x96Pair : Shared<Shape<192, 96>, 5, 32, 3, Shape<1, 2>> {};
-struct Shared128x96Pair : Shared<Shape<128, 96>, 7, 32, 3, Shape<1, 2>> {};
 
 // For few rows: they stream the weight. A step takes 190 cycles however small it is, so theirs are twice as deep.
 struct Shared64x32 : Shared<Shape<64, 32, 2>, 8, 32, 2> {};
 struct Shared16x32 : Shared<Shape<16, 32, 2>, 8, 32, 2> {};
 
 // A derivative loads and stores at once, and needs more buffers. Wide pieces are faster, where registers allow them.
-struct Derivative128x192      : Turns<Shape<128, 192>, 4, 64, 4, Shape<1, 2>> {};
-struct GatedDerivative128x192 : Turns<Shape<128, 192>, 4, 32, 8, Shape<1, 2>> {};
-struct Derivative128x128      : Turns<Shape<128, 128>, 5, 64, 4> {};
+struct WideDerivative128x192 : Turns<Shape<128, 192>, 4, 64, 4, Shape<1, 2>> {};
+struct Derivative128x192     : Turns<Shape<128, 192>, 4, 32, 8, Shape<1, 2>> {};
+struct Derivative128x128     : Turns<Shape<128, 128>, 5, 64, 4> {};
 // clang-format on
 
 }  // namespace warpgemm::kernels

@@ -85,13 +85,15 @@ class HopperGemm {
     const int warp = arch::warp_id();
     set_up(parameters, arch::shared_address(shared), warp);
     if (warp >= Block::kConsumerWarps) {
-      // Alone, the producer needs only its own barriers, and waits for nobody.
+      // Unless it multicasts, the producer needs only the barriers that it has set up itself, and waits for nobody.
       Block::kSharers > 1 ? arch::arrive_in_cluster() : arch::arrive_threads<kThreads>(kSetUpBarrier);
       if constexpr (Block::kMovesRegisters) arch::shrink_registers<Block::kProducerRegisters>();
       if (Block::kSharers > 1) arch::wait_for_cluster();
       if (warp == Block::kConsumerWarps) arch::by_one_lane([&] { produce(parameters, arch::shared_address(shared)); });
-      for (int i = 0; i < (Share::is_split() ? 2 : 0); ++i)
-        meet_cluster();  // a split's two barriers count every thread
+      if (Share::is_split()) {  // its two barriers count every thread
+        meet_cluster();
+        meet_cluster();
+      }
     } else {
       if (Block::kSharers > 1) arch::arrive_in_cluster();
       if (warp == 0) arch::by_one_lane([&] { prefetch(parameters); });

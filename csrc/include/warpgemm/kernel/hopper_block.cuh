@@ -39,8 +39,8 @@ struct HopperBlock {
   static constexpr int kConsumerWarps = kConsumers * arch::kWarpgroupWarps;
   static constexpr int kFinishingWarps = kTakeTurns ? kConsumerWarps : Tile::kM / 16;
 
-  // A lone consumer needs no more registers than it starts with, so its producer is one warp, and two blocks fit an SM.
-  // Else the producer is a warpgroup, which gives up most of its share.
+  // A lone consumer needs no more registers than it starts with, so its producer is one warp, and the next kernel's
+  // block can share the SM if shared memory allows. Else the producer is a warpgroup, which gives up most of its share.
   static constexpr bool kMovesRegisters = kConsumers > 1;
   static constexpr int kThreads = (kConsumerWarps + (kMovesRegisters ? arch::kWarpgroupWarps : 1)) * kWarpSize;
   static constexpr int kMinBlocks = kMovesRegisters ? 1 : 2;

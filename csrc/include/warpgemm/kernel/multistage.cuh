@@ -43,9 +43,12 @@ class MultistageGemm {
   static constexpr int kWarps = kWarpRows * kWarpColumns, kParts = kSumsPerOutput<Kind>;
   static_assert(kParts == 1 || kWarpColumns == Policy::Distance::kN, "a warp must hold both sums of a gated output");
 
-  // Exact activations are long, and the other fusions hold several pieces at once, so they get narrow ones.
+  // Pieces are narrow where registers are short: for exact activations, which are long; for the fusions that hold
+  // several pieces at once; and beside the two stages that Turing has room for.
   static constexpr int kPieceColumns =
-      kBytesOf<Element> > 2 ? 16 : (Kind == Fusion::Linear ? WarpShape::kN : std::min(32, WarpShape::kN / kParts));
+      kBytesOf<Element> > 2
+          ? 16
+          : (Kind == Fusion::Linear && kStages > 2 ? WarpShape::kN : std::min(32, WarpShape::kN / kParts));
   using Walk = std::conditional_t<Policy::kOpClass == OpClass::WmmaTensorOp,
                                   epilogue::WmmaWalk<WarpShape, typename Instruction::Shape, Element>,
                                   epilogue::StripWalk<typename WarpTile::Accumulator, kPieceColumns, kParts>>;

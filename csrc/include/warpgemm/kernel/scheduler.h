@@ -14,7 +14,7 @@ namespace warpgemm::kernel {
 // The rows of the output in a band: about the side of the square that a large GPU computes at once.
 inline constexpr int kBandRows = 2048;
 
-// Divides by a number that the host knows, in two instructions instead of twenty: they stand between a block's start
+// Divides by a number that the host knows, in a few instructions instead of twenty: they stand between a block's start
 // and its first load. Exact for dividends below 2^31.
 class Divisor {
  public:

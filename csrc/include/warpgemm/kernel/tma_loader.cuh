@@ -1,8 +1,6 @@
 // Fills a stage in shared memory by TMA.
 #pragma once
 
-
-
 #include "warpgemm/arch/tensor_map.h"
 #include "warpgemm/arch/tma.cuh"
 #include "warpgemm/core/layout.h"
@@ -78,7 +76,8 @@ class StageLoader {
       const Matrix& a = *pairs[pair][0];
       cudaError_t error = LoaderB::encode(b_[pair], *pairs[pair][1], gemm.b_extent());
       if (error == cudaSuccess && edge_row_ > 0) error = LoaderA::encode(a_[pair][0], a, gemm.a_extent());
-      if (error == cudaSuccess && edge_rows > 0) error = LoaderA::encode(a_[pair][kShortensEdge], a, gemm.a_extent(), edge_rows);
+      if (error == cudaSuccess && edge_rows > 0)
+        error = LoaderA::encode(a_[pair][kShortensEdge], a, gemm.a_extent(), edge_rows);
       if (error != cudaSuccess) return error;
     }
     return cudaSuccess;
@@ -106,8 +105,9 @@ class StageLoader {
 
   // As far as L2.
   WARPGEMM_DEVICE void prefetch_a(Position tile, int step, int rank) const {
-    each_repeat(step,
-                [&](int /*repeat*/, int pair, int k) { LoaderA::prefetch(a_[pair][is_edge(tile)], {tile.batch, tile.row, k}, rank); });
+    each_repeat(step, [&](int /*repeat*/, int pair, int k) {
+      LoaderA::prefetch(a_[pair][is_edge(tile)], {tile.batch, tile.row, k}, rank);
+    });
   }
 
   WARPGEMM_DEVICE void prefetch_b(Position tile, int step, int rank) const {

@@ -1,35 +1,32 @@
-// Estimates of time, in SM cycles, good enough to rank kernels. The Hopper constants are fitted to an H100's timings of
-// every tile on the benchmark's layers, from 16 to 8192 rows; the others are rough.
+// Estimates of time, in SM cycles, good enough to rank kernels:
+//
+//   a step     is bound by the tensor cores, or by L2
+//   a tile     is its steps and its epilogue
+//   a product  is a launch, and then its waves of tiles or the streaming of its bytes, whichever is longer
+//
+// The rates are fitted to the Hopper kernels. The multistage ones borrow them, with a few rough figures of their own.
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "warpgemm/core/problem.h"
+#include "warpgemm/kernel/manner.h"
 #include "warpgemm/plan/device.h"
 #include "warpgemm/plan/kernel.h"
+#include "warpgemm/plan/rates.h"
 #include "warpgemm/plan/request.h"
 
 namespace warpgemm::plan {
 
-// Bytes a cycle for each SM, with all of them reading.
-inline constexpr double kL2Rate = 51, kMemoryRate = 11;
-// Bytes a cycle that one block reads element by element.
-inline constexpr double kGatherRate = 10;
-// Moving data costs power, and so clock, even where it hides behind the products.
-inline constexpr double kCyclesPerFetchedByte = 0.0043;
-// Cycles for each element of a tile: to store it, and for an activation or an input of the output's shape.
-inline constexpr double kStoreCycles = 0.115, kFusionCycles = 0.19;
-// From the end of one kernel to useful work in the next, without an early start and with one; and more for clusters.
-inline constexpr double kLaunchCycles = 4000, kEarlyLaunchCycles = 2100, kClusterCycles = 750;
-
 // With those that only fill up a cluster.
 inline std::int64_t tile_count(const Kernel& kernel, const Gemm& gemm) {
-  const auto along = [](std::int64_t size, std::int64_t tile, std::int64_t cluster) {
-    return round_up(ceil_div(size, tile), cluster);
+  const auto along = [](int size, int tile, int cluster) -> std::int64_t {
+    return ceil_div<unsigned>(size, tile * cluster) * cluster;
   };
   return gemm.batch * along(gemm.m, kernel.tile_m, kernel.cluster_m) *
-         along(gemm.n, kernel.tile_n / (kernel.fusion == Fusion::Gated ? 2 : 1), kernel.cluster_n);
+         along(gemm.n, kernel.output_columns(), kernel.cluster_n);
 }
 
 // Of distinct elements: what is broadcast counts once.
@@ -38,35 +35,118 @@ inline double operand_bytes(const Matrix& operand, Extent extent) {
   return matrices * extent.rows * extent.columns * size_of(operand.type);
 }
 
-struct Rates {
-  double step = 190;
-};
-inline constexpr std::array<std::pair<std::string_view, double Rates::*>, 1> kRateNames = {{{"step", &Rates::step}}};
 class CostModel {
  public:
-  CostModel(const Gemm& gemm, const Device& device, const Rates& rates) : gemm_(gemm), device_(device), rates_(rates) {}
-  double pass(double bytes) const { return kLaunchCycles + (bytes / (kMemoryRate * device_.sm_count)); }
-  double product(const Kernel& kernel, Division division) const {
+  CostModel(const Gemm& gemm, const Device& device, const Rates& rates)
+      : gemm_(gemm), sms_(device.sm_count), rates_(rates), further_matrices_(further_matrices(gemm)) {
+    const int weights = gemm.fusion == Fusion::Gated ? 2 : 1;
+    const double operands = operand_bytes(gemm.a, gemm.a_extent()) + (weights * operand_bytes(gemm.b, gemm.b_extent()));
+    bytes_ =
+        (gemm.pairs() * operands) + ((1.0 + further_matrices_) * gemm.batch * gemm.m * gemm.n * size_of(gemm.a.type));
+  }
+
+  // One more kernel, which only moves `bytes`.
+  [[nodiscard]] double pass(double bytes) const { return kPassCycles + (bytes / (rates_.memory * sms_)); }
+
+  [[nodiscard]] double product(const Kernel& kernel, Division division) const {
     const int parts = division.split * division.slices;
-    const std::int64_t tiles = tile_count(kernel, gemm_) * parts;
-    const auto waves = static_cast<double>(ceil_div<std::int64_t>(tiles, device_.sm_count));
-    const double step = std::max(std::max(kernel.tile_m, 64) * kernel.tile_n * kernel.tile_k / double(kernel.rate) +
-                                     (kernel.tile_m + kernel.tile_n) * kernel.tile_k / 200.,
-                                 rates_.step) *
-                        (kernel.gathers ? 8 : 1);
-    const double main_loop = waves * ceil_div(gemm_.pairs() * ceil_div(gemm_.k, kernel.tile_k), parts) * step;
-    const double bytes =
-        operand_bytes(gemm_.a, gemm_.a_extent()) + operand_bytes(gemm_.b, gemm_.b_extent()) * (gemm_.b2 ? 2 : 1);
-    const double epilogue = kernel.tile_m * kernel.tile_n * .08;
-    return 3000 + std::max(main_loop, bytes / (12. * device_.sm_count)) +
-           (kernel.schedule == Schedule::TakeTurns ? epilogue : waves * epilogue) +
-           (parts > 1 ? 1000 + 2 * epilogue : 0) + (division.slices > 1 ? 5000 : 0) +
-           (kernel.loop == MainLoop::Hopper ? 0 : 2000);
+    const std::int64_t blocks = std::max<std::int64_t>(tile_count(kernel, gemm_) * parts, 1);
+    const int steps = ceil_div(gemm_.pairs() * ceil_div(gemm_.k, kernel.tile_k), parts);
+    const double filled = static_cast<double>(blocks) / sms_;
+    const double waves = std::ceil(filled);
+
+    const double loop = steps * step(kernel, division, blocks, steps);
+    const double finishing = epilogue(kernel);
+    const double paid_waves = waves - (rates_.spare_power * (waves - filled));
+    // Taking turns hides each epilogue but the last, the better the shorter it is beside the loop.
+    const double shown = rates_.unhidden * finishing * finishing / std::max(loop + finishing, 1.0);
+    const double computing = kernel.schedule == Schedule::TakeTurns
+                                 ? (paid_waves * loop) + ((waves - 1) * shown) + finishing
+                                 : paid_waves * (loop + finishing);
+    const double streaming = bytes_ / (rates_.memory * sms_) * (1 + (rates_.thin * ((waves / filled) - 1)));
+    return start(kernel) + longer(computing, streaming) + adding_up(kernel, division);
   }
 
  private:
+  static constexpr double kPassCycles = 3000, kMultistageLaunchCycles = 4000, kMultistageStepCycles = 400;
+  static constexpr double kGatherRate = 10;  // bytes a cycle that one block reads element by element
+
+  static int further_matrices(const Gemm& gemm) {
+    if (gemm.fusion == Fusion::Derivative) return 2;
+    if (gemm.fusion == Fusion::GatedDerivative) return 4;
+    return (gemm.c || gemm.residual ? 1 : 0) + (gemm.preactivation ? 1 : 0) + (gemm.up_preactivation ? 1 : 0);
+  }
+
+  // Of two limits that get in each other's way.
+  static double together(double first, double second) { return std::sqrt((first * first) + (second * second)); }
+
+  // A maximum that still grows a little with the smaller time, so that it breaks ties.
+  static double longer(double first, double second) {
+    const auto fourth = [](double value) { return value * value * value * value; };
+    return std::sqrt(std::sqrt(together(fourth(first), fourth(second))));
+  }
+
+  [[nodiscard]] double start(const Kernel& kernel) const {
+    if (kernel.loop == MainLoop::Multistage) return kMultistageLaunchCycles;
+    return rates_.launch + (kernel.cluster_size() > 1 ? rates_.cluster : 0);
+  }
+
+  [[nodiscard]] double step(const Kernel& kernel, Division division, std::int64_t blocks, int steps) const {
+    const int line_bytes = kernel.tile_k * size_of(kernel.type);
+    const int depth = line_bytes / 128;
+    const double a_bytes = 1.0 * std::min(kernel.tile_m, gemm_.m) * line_bytes / kernel.cluster_n;
+    const double b_bytes = 1.0 * kernel.tile_n * line_bytes / kernel.cluster_m;
+    if (kernel.gathers) return (a_bytes + b_bytes) / kGatherRate;
+
+    const double products = 1.0 * kernel.tile_n * kernel.tile_k / kernel.rate;  // for each row
+    const double busy = std::min(static_cast<double>(blocks) / sms_, 1.0);
+    double fetching = busy * (division.split > 1 ? (a_bytes + b_bytes) / rates_.l2_split
+                                                 : (a_bytes / rates_.l2_a) + (b_bytes / rates_.l2_b));
+    if (kernel.loop == MainLoop::Multistage)
+      return together(std::max(kernel.tile_m * products, kMultistageStepCycles), fetching);
+
+    const kernel::Work work{.tile_m = kernel.tile_m,
+                            .tile_n = kernel.tile_n,
+                            .tiles = static_cast<int>(std::min(blocks, kMaxExtent)),
+                            .cluster_size = kernel.cluster_size() * division.split,
+                            .steps = steps * depth};
+    if (!kernel::manner_of(gemm_, work, sms_).starts_early) fetching /= rates_.in_order;
+    if (kernel.cluster_size() == 1 && blocks > sms_)
+      fetching *= 1 + (rates_.drift * std::log2(std::ceil(static_cast<double>(blocks) / sms_)));
+
+    const double multiplying = ceil_div(kernel.tile_m, 64) * ((64 * products) + (depth * rates_.warpgroup_step));
+    const double shortest = depth > 1 ? rates_.shortest_deep_step : rates_.shortest_step;
+    return together(std::max({multiplying, shortest, depth * zero_lines(kernel) * rates_.zero_line}), fetching);
+  }
+
+  // That a block of the last tile fills in at each step. A K-major A that no cluster shares has a box of its own there.
+  [[nodiscard]] double zero_lines(const Kernel& kernel) const {
+    const auto past_edge = [](int size, int tile) { return (tile - (size % tile)) % tile; };
+    const double of_b = 1.0 * past_edge(gemm_.n, kernel.output_columns()) * kernel.tile_n / kernel.output_columns();
+    const double of_a =
+        kernel.major_a == Major::K && kernel.cluster_size() == 1 ? 0 : past_edge(gemm_.m, kernel.tile_m);
+    return (of_a / kernel.cluster_n) + (of_b / kernel.cluster_m);
+  }
+
+  [[nodiscard]] double epilogue(const Kernel& kernel) const {
+    const double storing = std::min(kernel.tile_m, round_up(gemm_.m, 16)) * kernel.tile_n * rates_.stored;
+    const double each =
+        (gemm_.activation == Activation::None ? 0 : rates_.activated) + (further_matrices_ * rates_.moved);
+    return storing + (std::max(kernel.tile_m, 64) * kernel.output_columns() * each);
+  }
+
+  [[nodiscard]] double adding_up(const Kernel& kernel, Division division) const {
+    const auto [split, slices] = division;
+    const double sent = 1.0 * std::min(kernel.tile_m, gemm_.m) * kernel.tile_n * (split - 1) / split;
+    return (split > 1 ? (split * rates_.split) + (sent * rates_.split_sum) : 0) +
+           (slices > 1 ? rates_.slices + (rates_.slice_sum * slices * gemm_.m * gemm_.n) : 0);
+  }
+
   const Gemm& gemm_;
-  const Device& device_;
+  int sms_;
   const Rates& rates_;
+  int further_matrices_;  // than the output, that the epilogue reads or writes
+  double bytes_ = 0;      // that must cross from or to memory
 };
+
 }  // namespace warpgemm::plan

@@ -33,6 +33,9 @@ struct Kernel {
   int shared_bytes = 0;
   bool can_split = false, can_slice = false, sums_rows = false;
 
+  [[nodiscard]] int cluster_size() const { return cluster_m * cluster_n; }
+  [[nodiscard]] int output_columns() const { return fusion == Fusion::Gated ? tile_n / 2 : tile_n; }
+
   // Such as wgmma_bf16_kk_128x256_2x1_shared.
   [[nodiscard]] std::string name() const {
     const auto letter = [](Major major, char other) { return major == Major::K ? 'k' : other; };

@@ -1,0 +1,68 @@
+// The constants of the cost model, fitted to an H100. `python -m benchmarks.sweep` and `python -m benchmarks.fit` find
+// them for another GPU.
+#pragma once
+
+#include <array>
+#include <string_view>
+#include <utility>
+
+namespace warpgemm::plan {
+
+struct Rates {
+  // Cycles.
+  double launch = 2220;             // from the end of one kernel to useful work in the next
+  double cluster = 1930;            // more for a cluster that multicasts
+  double shortest_step = 200;       // however small the tile
+  double shortest_deep_step = 336;  // of twice the depth
+  double warpgroup_step = 8.42;     // for each warpgroup's reading of A, and 128 bytes of K
+  double zero_line = 5.56;          // for TMA to fill in a line past the edge
+  double stored = 0.108;            // for each sum of a tile
+  double activated = 0.138;         // for each output
+  double moved = 0.13;              // for each output, and each further matrix that the epilogue reads or writes
+  double split = 750;               // for each block of a split
+  double split_sum = 0.11;          // for each sum that goes to another block
+  double slices = 5720;             // for the kernel that adds slices up
+  double slice_sum = 0.00419;       // for each sum of each slice
+
+  // Bytes a cycle for each SM, with all of them reading.
+  double l2_a = 77.9;
+  double l2_b = 72;
+  double l2_split = 44.5;  // neighbours in a split share nothing
+  double memory = 13.4;
+
+  // Factors.
+  double in_order = 1.26;       // L2's gain where blocks take their SMs in order
+  double drift = 0.077;         // L2's loss each time that the waves double, as neighbours fall out of step
+  double thin = 0.222;          // memory's loss where only half of the SMs read
+  double spare_power = 0.0848;  // of a last wave's idle share, what the power limit gives back
+  double unhidden = 0.05;       // of an epilogue that takes turns, what still shows
+};
+
+using RateName = std::pair<std::string_view, double Rates::*>;
+
+inline constexpr std::array kRateNames = {
+    RateName{"launch", &Rates::launch},
+    RateName{"cluster", &Rates::cluster},
+    RateName{"shortest_step", &Rates::shortest_step},
+    RateName{"shortest_deep_step", &Rates::shortest_deep_step},
+    RateName{"warpgroup_step", &Rates::warpgroup_step},
+    RateName{"zero_line", &Rates::zero_line},
+    RateName{"stored", &Rates::stored},
+    RateName{"activated", &Rates::activated},
+    RateName{"moved", &Rates::moved},
+    RateName{"split", &Rates::split},
+    RateName{"split_sum", &Rates::split_sum},
+    RateName{"slices", &Rates::slices},
+    RateName{"slice_sum", &Rates::slice_sum},
+    RateName{"l2_a", &Rates::l2_a},
+    RateName{"l2_b", &Rates::l2_b},
+    RateName{"l2_split", &Rates::l2_split},
+    RateName{"memory", &Rates::memory},
+    RateName{"in_order", &Rates::in_order},
+    RateName{"drift", &Rates::drift},
+    RateName{"thin", &Rates::thin},
+    RateName{"spare_power", &Rates::spare_power},
+    RateName{"unhidden", &Rates::unhidden},
+};
+
+}  // namespace warpgemm::plan
