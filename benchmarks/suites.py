@@ -166,6 +166,8 @@ def cases(suite: str, autotune: bool = False) -> Iterator[Case]:
                 yield replace(case, work=f"{name} {case.work}", allows_tf32=name == "tf32")
     elif suite == "families":
         yield replace(next(_products(suite, CUBE, False)), work="mma.sync bf16", ours=_as_sm80)
+        for n, k in LAYERS:
+            yield replace(next(_products(suite, (16, n, k), False)), work="mma.sync bf16, 16 rows", ours=_as_sm80)
         wmma = partial(wg.linear, op_class=wg.OpClass.WmmaTensorOp)
         yield replace(next(_products(suite, CUBE, False, torch.half)), work="WMMA fp16", ours=wmma)
     elif suite == "long":

@@ -18,7 +18,7 @@ def test_the_suites_have_their_shapes():
         "large": 63,
         "odd": 15,
         "dtypes": 12,
-        "families": 2,
+        "families": 9,
         "long": 3,
         "invariant": 70,
         "gelu": 6,

@@ -58,7 +58,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         y = self.down(self.up(x), residual=x)
-        y = self.head(self.gated(self.plain(y, residual=y), residual=x))
+        y = self.head(self.gated(self.plain(y, residual=y)))
         return wg.gemm(y, self.head.weight, alpha=0.5, op_class=wg.OpClass.TensorOp)
 
 

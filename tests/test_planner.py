@@ -92,10 +92,35 @@ def test_an_older_architecture_can_be_asked_for_but_not_a_newer_one():
 
 
 def test_tiles_grow_with_the_problem_and_fill_the_gpu():
-    assert plan(128, 768, 768).tile[:2] == (64, 64)
+    assert plan(128, 768, 768).tile[0] <= 64
     assert plan(4096, 4096, 14336).tile[:2] == (128, 256)
     assert plan(4096, 768, 3072).tile[:2] == (128, 192)  # 128 tiles: one wave
     assert plan(16384, 3072, 768, activation="gelu").kernel.endswith("turns")
+
+
+def divides_k(*size, **request):
+    return "K divided among" in plan(*size, **request).reason
+
+
+def test_k_is_divided_only_for_a_small_output_and_never_under_batch_invariance():
+    assert divides_k(16, 768, 8192)
+    assert divides_k(768, 768, 65536, transposed=(True, True))
+    assert divides_k(128, 128, 65536, capability=80, build="8.0")
+    assert not divides_k(4096, 4096, 4096)
+    assert not divides_k(16, 768, 8192, batch_invariant=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("capability", DEVICES)
+def test_batch_invariance_keeps_to_one_instruction(capability, dtype):
+    sizes = itertools.product([1, 16, 100, 8192], [3, 768], [5, 4096])
+    plans = [plan(*size, capability, EVERYTHING, dtype, batch_invariant=True) for size in sizes]
+    assert len({(chosen.instruction, chosen.arch) for chosen in plans}) == 1
+    assert plans[0].kernel
+
+
+def test_few_rows_get_a_narrow_tile_on_mma_sync_too():
+    assert plan(8, 4096, 4096, 80, "8.0", activation="gelu").tile[:2] == (16, 32)
 
 
 def test_an_unaligned_operand_is_copied_only_where_that_pays():

@@ -141,8 +141,8 @@ class TestHuge:
     @pytest.fixture(autouse=True)
     def room(self):
         torch.cuda.empty_cache()
-        if torch.cuda.mem_get_info()[0] < 24 * 2**30:
-            pytest.skip("needs 24 GiB of free GPU memory")
+        if torch.cuda.mem_get_info()[0] < 32 * 2**30:
+            pytest.skip("needs 32 GiB of free GPU memory")
         yield
         torch.cuda.empty_cache()
 
@@ -171,6 +171,20 @@ class TestHuge:
         dw, db = torch.autograd.grad(self.product(x, w, arch, b), (w, b), gradient)
         assert torch.equal(dw, gradient[-100:].T @ x[-100:])
         assert torch.equal(db, gradient[-100:].sum(0))
+
+    def test_a_block_with_more_than_2_to_the_31_hidden_values(self, arch):
+        m = 2**24 + 1
+        x, gate, up, down = (self.integers(*shape) for shape in [(m, 8), (136, 8), (136, 8), (8, 136)])
+        gradient = x.new_zeros(m, 8)
+        gradient[-100:] = self.integers(100, 8)
+
+        def step(x, gradient):
+            leaves = [tensor.detach().requires_grad_() for tensor in (x, gate, up, down)]
+            y = torch.ops.warpgemm.gated_mlp(*leaves, activation="relu", arch=arch)
+            of_x, *of_weights = torch.autograd.grad(y, leaves, gradient)
+            return y[-100:], of_x[-100:], *of_weights
+
+        assert all(map(torch.equal, step(x, gradient), step(x[-100:], gradient[-100:])))
 
     def test_a_batch_above_65535(self, arch):
         a, b = self.integers(70000, 5, 16), self.integers(70000, 8, 16)

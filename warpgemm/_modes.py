@@ -96,7 +96,7 @@ def leave_sms_free(count: int) -> Iterator[None]:
         raise TypeError(f"warpgemm.leave_sms_free: count must be an int, not {count!r}")
     if not 0 <= count < 2**31:
         raise ValueError(f"warpgemm.leave_sms_free: count must be a number of SMs, from 0, not {count}")
-    if torch.compiler.is_dynamo_compiling():  # which then breaks the graph here, unless it may not
-        raise RuntimeError("warpgemm.leave_sms_free cannot be part of a graph: put it around the compiled call")
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break("warpgemm.leave_sms_free cannot be part of a graph: put it around the compiled call")
     with _mode("carve_out", count):
         yield

@@ -40,7 +40,7 @@ class PrivateOp {
 
   // Looks the op up; keep what it returns.
   [[nodiscard]] auto dispatcher() const {
-    using Signature = typename Arguments::template Signature<Result>;
+    using Signature = Arguments::template Signature<Result>;
     return [op = c10::Dispatcher::singleton().findSchemaOrThrow(name_, "").template typed<Signature>()](
                const AnyCall& call) {
       return std::apply([&](const auto&... values) { return op.call(values...); }, call.encode());

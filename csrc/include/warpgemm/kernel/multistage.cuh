@@ -26,6 +26,7 @@ namespace warpgemm::kernel {
 //   kGathers    whether operands are read element by element, with any strides, and not in vectors
 // The Policy (warp::SimtPolicy, WmmaPolicy or MmaSyncPolicy) names the instruction, and with it the element type.
 // `Activations` is epilogue::BuiltIn, or epilogue::Always with a functor of the user's own.
+// A Gated kernel needs the policy to interleave its warps along N.
 template <class Config, class Policy, Major MajorA, Major MajorB, class Activations = epilogue::BuiltIn,
           Fusion Kind = Fusion::Linear>
 class MultistageGemm {
@@ -106,8 +107,8 @@ class MultistageGemm {
     row_sums.begin_tile(gemm, warp * 16, tile.column / Tile::kN, ceil_div(gemm.n, Tile::kN));
     Steps steps{0, ceil_div(gemm.k, kDepth)};
     if (gemm.batch_slices_k) steps = steps.share(tile.batch, gemm.batch);
-    const int pairs =
-        steps.count > 0 ? gemm.pairs() : 0;  // with no K, the operands' addresses and strides may be anything
+    // With no K, the operands' addresses and strides may be anything.
+    const int pairs = steps.count > 0 ? gemm.pairs() : 0;
 #pragma unroll 1
     for (int pair = 0; pair < pairs; ++pair) {
       multiply(sum, row_sums, gemm, pair, tile, steps, products, shared);

@@ -9,8 +9,8 @@ struct Queue {
   int device;    // must be the current one
   int sm_count;  // that a persistent grid may fill
   cudaStream_t stream;
-  bool starts_early =
-      false;  // overlap the previous kernel's end; only if the code that runs was built for Sm90 or later
+  // Whether it may overlap the previous kernel's end: only if the code that runs was built for Sm90 or later.
+  bool starts_early = false;
 };
 
 }  // namespace warpgemm::kernel

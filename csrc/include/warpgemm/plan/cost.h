@@ -38,7 +38,11 @@ inline double operand_bytes(const Matrix& operand, Extent extent) {
 class CostModel {
  public:
   CostModel(const Gemm& gemm, const Device& device, const Rates& rates)
-      : gemm_(gemm), sms_(device.sm_count), rates_(rates), further_matrices_(further_matrices(gemm)) {
+      : gemm_(gemm),
+        sms_(device.sm_count),
+        shared_bytes_(device.shared_bytes),
+        rates_(rates),
+        further_matrices_(further_matrices(gemm)) {
     const int weights = gemm.fusion == Fusion::Gated ? 2 : 1;
     const double operands = operand_bytes(gemm.a, gemm.a_extent()) + (weights * operand_bytes(gemm.b, gemm.b_extent()));
     bytes_ =
@@ -102,8 +106,13 @@ class CostModel {
     const double busy = std::min(static_cast<double>(blocks) / sms_, 1.0);
     double fetching = busy * (division.split > 1 ? (a_bytes + b_bytes) / rates_.l2_split
                                                  : (a_bytes / rates_.l2_a) + (b_bytes / rates_.l2_b));
-    if (kernel.loop == MainLoop::Multistage)
-      return together(std::max(kernel.tile_m * products, kMultistageStepCycles), fetching);
+    if (kernel.loop == MainLoop::Multistage) {
+      // Blocks that share an SM wait for their steps at the same time.
+      const std::int64_t sharing = std::clamp<std::int64_t>(ceil_div<std::int64_t>(blocks, sms_), 1,
+                                                            std::max(shared_bytes_ / kernel.shared_bytes, 1));
+      return together(std::max(kernel.tile_m * products, kMultistageStepCycles / static_cast<double>(sharing)),
+                      fetching);
+    }
 
     const kernel::Work work{.tile_m = kernel.tile_m,
                             .tile_n = kernel.tile_n,
@@ -143,7 +152,7 @@ class CostModel {
   }
 
   const Gemm& gemm_;
-  int sms_;
+  int sms_, shared_bytes_;
   const Rates& rates_;
   int further_matrices_;  // than the output, that the epilogue reads or writes
   double bytes_ = 0;      // that must cross from or to memory
