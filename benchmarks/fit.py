@@ -75,9 +75,8 @@ def summary(timed: Sequence[Timed], rates: Rates) -> str:
     for name, is_held_out in (("fitted", False), ("held out", True)):
         regrets = [one.regret(rates) for one in timed if one.problem.is_held_out == is_held_out]
         if regrets:
-            lines.append(
-                f"  {len(regrets)} {name}: {fmean(regrets):.1%} slower than the best kernel, at worst {max(regrets):.0%}"
-            )
+            mean, worst = fmean(regrets), max(regrets)
+            lines.append(f"  {len(regrets)} {name}: {mean:.1%} slower than the best kernel, at worst {worst:.0%}")
     return "\n".join(lines)
 
 

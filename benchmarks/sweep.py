@@ -16,8 +16,8 @@ from benchmarks.suites import GELU, LAYERS, LONG, ROWS, SWIGLU
 from warpgemm import _C
 from warpgemm._timing import Work, captured, race
 
-# Layers, and the rows that each is timed at. The model is fitted to the benchmark's layers, and to some of Qwen2.5-1.5B,
-# Gemma-2B, GPT-2 medium, Phi-3 and T5-small at ragged batches.
+# Layers, and the rows that each is timed at. The model is fitted to the benchmark's layers, and to some of
+# Qwen2.5-1.5B, Gemma-2B, GPT-2 medium, Phi-3 and T5-small at ragged batches.
 FITTED = [
     (
         [*LAYERS, (768, 768), (1536, 576), (8192, 2048), (2048, 8192)],

@@ -28,7 +28,7 @@ void save_presence(Tensors inputs, AutogradContext& context) {
   context.saved_data["present"] = static_cast<std::int64_t>(present);
 }
 
-bool is_wanted(AutogradContext& context, int input) {
+bool is_wanted(AutogradContext& context, unsigned input) {
   const auto present = static_cast<std::uint64_t>(context.saved_data["present"].toInt());
   const std::uint64_t own = std::uint64_t{1} << input;
   return (present & own) != 0 && context.needs_input_grad(std::popcount(present & (own - 1)));

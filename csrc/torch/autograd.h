@@ -21,7 +21,7 @@ bool any_has_tangent(Tensors tensors);
 
 // Autograd numbers only the inputs that are present. These number them all, in the order of `inputs`.
 void save_presence(Tensors inputs, AutogradContext& context);
-bool is_wanted(AutogradContext& context, int input);
+bool is_wanted(AutogradContext& context, unsigned input);
 
 // The gradients of a Call's product, given that of its sum.
 class ProductGradients {

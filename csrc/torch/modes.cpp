@@ -47,7 +47,7 @@ class History {
   }
 
  private:
-  static constexpr std::size_t kRemembered = 1 << 16;
+  static constexpr std::size_t kRemembered = 65536;
 
   struct Change {
     std::uint64_t thread, first_node;

@@ -30,7 +30,7 @@ struct Manner {
 inline Manner manner_of(const Gemm& gemm, const Work& work, int sm_count) {
   const bool is_one_wave = work.cluster_size == 1 && work.tiles <= sm_count;
   const std::int64_t b_bytes = std::int64_t{gemm.n} * gemm.k * size_of(gemm.a.type);
-  const bool streams_b = gemm.m <= 128 && b_bytes >= std::int64_t{16} << 20;
+  const bool streams_b = gemm.m <= 128 && b_bytes >= std::int64_t{16} * 1024 * 1024;
   return {
       // Neighbours share the larger operand: B down a band, A along a row of tiles.
       .band_rows = is_one_wave && gemm.m > gemm.n && work.tile_m >= work.tile_n ? work.tile_m : kBandRows,

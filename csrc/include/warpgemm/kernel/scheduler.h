@@ -28,13 +28,14 @@ class Divisor {
 
   // Returns the quotient, and leaves the remainder.
   WARPGEMM_HOST_DEVICE unsigned divide(unsigned& number) const {
-    const unsigned quotient = static_cast<unsigned>(std::uint64_t{2 * number} * factor_ >> 32) >> shift_;
+    const unsigned doubled = 2 * number;
+    const unsigned quotient = static_cast<unsigned>(std::uint64_t{doubled} * factor_ >> 32U) >> shift_;
     number -= quotient * value_;
     return quotient;
   }
 
  private:
-  unsigned value_ = 1, shift_ = 0, factor_ = 1U << 31;
+  unsigned value_ = 1, shift_ = 0, factor_ = 1U << 31U;
 };
 
 // A run of steps of K.

@@ -22,8 +22,8 @@ namespace warpgemm::plan {
 
 // With those that only fill up a cluster.
 inline std::int64_t tile_count(const Kernel& kernel, const Gemm& gemm) {
-  const auto along = [](int size, int tile, int cluster) -> std::int64_t {
-    return ceil_div<unsigned>(size, tile * cluster) * cluster;
+  const auto along = [](int size, int tile, int cluster) {
+    return std::int64_t{ceil_div(size, tile * cluster)} * cluster;
   };
   return gemm.batch * along(gemm.m, kernel.tile_m, kernel.cluster_m) *
          along(gemm.n, kernel.output_columns(), kernel.cluster_n);
@@ -104,8 +104,10 @@ class CostModel {
 
     const double products = 1.0 * kernel.tile_n * kernel.tile_k / kernel.rate;  // for each row
     const double busy = std::min(static_cast<double>(blocks) / sms_, 1.0);
-    double fetching = busy * (division.split > 1 ? (a_bytes + b_bytes) / rates_.l2_split
-                                                 : (a_bytes / rates_.l2_a) + (b_bytes / rates_.l2_b));
+    // Neighbours share nothing in a split, and fall out of step where only some of them sum rows.
+    const bool is_alone = division.split > 1 || (gemm_.row_sums && kernel.sums_rows && kernel.cluster_size() == 1);
+    double fetching =
+        busy * (is_alone ? (a_bytes + b_bytes) / rates_.l2_alone : (a_bytes / rates_.l2_a) + (b_bytes / rates_.l2_b));
     if (kernel.loop == MainLoop::Multistage) {
       // Blocks that share an SM wait for their steps at the same time.
       const std::int64_t sharing = std::clamp<std::int64_t>(ceil_div<std::int64_t>(blocks, sms_), 1,
@@ -119,7 +121,9 @@ class CostModel {
                             .tiles = static_cast<int>(std::min(blocks, kMaxExtent)),
                             .cluster_size = kernel.cluster_size() * division.split,
                             .steps = steps * depth};
-    if (!kernel::manner_of(gemm_, work, sms_).starts_early) fetching /= rates_.in_order;
+    const kernel::Manner manner = kernel::manner_of(gemm_, work, sms_);
+    const bool shares_larger = gemm_.m <= gemm_.n || manner.band_rows == kernel.tile_m;
+    if (!manner.starts_early && shares_larger && !is_alone && division.slices == 1) fetching /= rates_.in_order;
     if (kernel.cluster_size() == 1 && blocks > sms_)
       fetching *= 1 + (rates_.drift * std::log2(std::ceil(static_cast<double>(blocks) / sms_)));
 

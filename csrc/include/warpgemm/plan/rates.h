@@ -27,11 +27,11 @@ struct Rates {
   // Bytes a cycle for each SM, with all of them reading.
   double l2_a = 77.9;
   double l2_b = 72;
-  double l2_split = 44.5;  // neighbours in a split share nothing
+  double l2_alone = 44.5;  // where no requests merge
   double memory = 13.4;
 
   // Factors.
-  double in_order = 1.26;       // L2's gain where blocks take their SMs in order
+  double in_order = 1.26;       // L2's gain where blocks take their SMs in order, and share the larger operand
   double drift = 0.077;         // L2's loss each time that the waves double, as neighbours fall out of step
   double thin = 0.222;          // memory's loss where only half of the SMs read
   double spare_power = 0.0848;  // of a last wave's idle share, what the power limit gives back
@@ -56,7 +56,7 @@ inline constexpr std::array kRateNames = {
     RateName{"slice_sum", &Rates::slice_sum},
     RateName{"l2_a", &Rates::l2_a},
     RateName{"l2_b", &Rates::l2_b},
-    RateName{"l2_split", &Rates::l2_split},
+    RateName{"l2_alone", &Rates::l2_alone},
     RateName{"memory", &Rates::memory},
     RateName{"in_order", &Rates::in_order},
     RateName{"drift", &Rates::drift},
