@@ -3,6 +3,7 @@
 import contextlib
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -19,6 +20,20 @@ ACTIVATIONS = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
+
+# What torch.func and its kin do to a function `f` of `x`.
+each_transform = pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
+        lambda f, x: torch.vmap(f)(x),
+        lambda f, x: torch.vmap(torch.func.grad(lambda x: f(x).sum()))(x),
+        lambda f, x: torch.func.jvp(f, (x,), (x,))[1],
+        lambda f, x: torch.func.hessian(lambda x: f(x).sum())(x[0]),
+        lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+    ],
+    ids=["grad", "vmap", "per sample", "jvp", "hessian", "batched gradients"],
+)
 
 
 def randn(*shape, device, dtype=torch.bfloat16, scale=1.0):

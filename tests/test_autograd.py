@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import ACTIVATIONS, HALVES, eager, gpu_kernels, layer, profiled, relative_error
+from oracle import ACTIVATIONS, HALVES, each_transform, eager, gpu_kernels, layer, profiled, relative_error
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -146,18 +146,7 @@ def test_checkpointing(device, reentrant):
     assert all(torch.equal(t.grad, g) for t, g in zip(tensors, plain, strict=True))
 
 
-@pytest.mark.parametrize(
-    "transform",
-    [
-        lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
-        lambda f, x: torch.vmap(f)(x),
-        lambda f, x: torch.vmap(torch.func.grad(lambda x: f(x).sum()))(x),
-        lambda f, x: torch.func.jvp(f, (x,), (x,))[1],
-        lambda f, x: torch.func.hessian(lambda x: f(x).sum())(x[0]),
-        lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
-    ],
-    ids=["grad", "vmap", "per sample", "jvp", "hessian", "batched gradients"],
-)
+@each_transform
 def test_torch_func(device, transform):
     x, w, b, _ = leaves(5, 6, 8, device, torch.float32)
     ours, theirs = (transform(lambda x, f=f: f(x, w, b, None, "gelu"), x.detach()) for f in (fused, eager))

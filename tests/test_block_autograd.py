@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 from blocks import GATED_MLP, MLP, each_block, each_mlp, step
-from oracle import ACTIVATIONS, HALVES, gpu_kernels, profiled, relative_error
+from oracle import ACTIVATIONS, HALVES, each_transform, gpu_kernels, profiled, relative_error
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -178,18 +178,7 @@ def test_checkpointing(device, block, reentrant):
 
 
 @each_block
-@pytest.mark.parametrize(
-    "transform",
-    [
-        lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
-        lambda f, x: torch.vmap(f)(x),
-        lambda f, x: torch.vmap(torch.func.grad(lambda x: f(x).sum()))(x),
-        lambda f, x: torch.func.jvp(f, (x,), (x,))[1],
-        lambda f, x: torch.func.hessian(lambda x: f(x).sum())(x[0]),
-        lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
-    ],
-    ids=["grad", "vmap", "per sample", "jvp", "hessian", "batched gradients"],
-)
+@each_transform
 def test_torch_func(device, block, transform):
     tensors = block.tensors(5, 6, 8, device, torch.float32, grad=True)
     x = tensors.pop("x").detach()
