@@ -21,7 +21,7 @@ GELU = [(16384, 3072, 768), (8192, 4096, 1024), (4096, 16384, 4096)]
 SWIGLU = [(4096, 14336, 4096), (8192, 8192, 2048), (16384, 1536, 576)]
 LONG = [(65536, 768, 768), (16384, 1536, 576), (65536, 128, 128)]
 CUBE = (4096, 4096, 4096)
-NAMES = (*ROWS, "odd", "dtypes", "families", "long", "invariant", "gelu", "swiglu", "train", "host")
+NAMES = ("dtypes", "families", *ROWS, "odd",  "long", "invariant", "gelu", "swiglu", "train", "host")
 
 
 @dataclass
@@ -133,18 +133,26 @@ def _eager_gated_mlp(residual: Tensor, x: Tensor, gate: Tensor, up: Tensor, down
     return F.linear(_eager_swiglu(x, gate, up), down) + residual
 
 
-def _train(size: Size, is_gated: bool) -> Case:
+def _train(size: Size, is_gated: bool, adds_input: bool) -> Case:
+    """The residual is the block's input if `adds_input`, and else a tensor of its own, as behind a norm."""
     m, n, k = size
     up, down = ((n, k), k**-0.5), ((k, n), n**-0.5)
     parameters = [up, up, down] if is_gated else [up, down, ((n,), 1.0), ((k,), 1.0)]
-    ours: Callable[..., Tensor] = wg.gated_mlp if is_gated else wg.mlp
-    eager: Callable[..., Tensor] = _eager_gated_mlp if is_gated else _eager_mlp
+    fused: Callable[..., Tensor] = wg.gated_mlp if is_gated else wg.mlp
+    unfused: Callable[..., Tensor] = _eager_gated_mlp if is_gated else _eager_mlp
+
+    def ours(residual: Tensor, *rest: Tensor) -> Tensor:
+        return fused(residual, *rest, residual=residual) if adds_input else fused(*rest, residual=residual)
+
+    def eager(residual: Tensor, *rest: Tensor) -> Tensor:
+        return unfused(residual, residual, *rest) if adds_input else unfused(residual, *rest)
+
     return Case(
         "train",
-        "forward and backward",
+        "x + block(x)" if adds_input else "r + block(x)",
         size,
-        [((m, k), 1.0)] * 3 + parameters,
-        _training(lambda residual, *rest: ours(*rest, residual=residual)),
+        [((m, k), 1.0)] * (2 if adds_input else 3) + parameters,
+        _training(ours),
         {"eager": _training(eager), "torch.compile": _training(torch.compile(eager, dynamic=False))},
         with_grad=True,
         shows_memory=True,
@@ -179,7 +187,7 @@ def cases(suite: str, autotune: bool = False) -> Iterator[Case]:
     elif suite == "swiglu":
         yield from (_swiglu(size, autotune) for size in SWIGLU)
     elif suite == "train":
-        yield from (_train(size, is_gated=size in SWIGLU) for size in GELU + SWIGLU)
+        yield from (_train(size, size in SWIGLU, adds_input) for size in GELU + SWIGLU for adds_input in (True, False))
     elif suite == "host":
         for with_grad in (False, True):
             case = _gelu(suite, "with grad" if with_grad else "without grad", (8, 256, 256))

@@ -23,7 +23,7 @@ def test_the_suites_have_their_shapes():
         "invariant": 70,
         "gelu": 6,
         "swiglu": 3,
-        "train": 6,
+        "train": 12,
         "host": 2,
     }
     with pytest.raises(ValueError, match="suite 'huge' is unknown"):

@@ -32,6 +32,21 @@ def test_first_second_and_forward_derivatives(device, block, activation):
     assert torch.autograd.gradgradcheck(function, leaves, check_fwd_over_rev=True, fast_mode=activation != "silu")
 
 
+@pytest.mark.parametrize("op", ["_gated", "_gemm_saving"])
+def test_the_private_forward_ops_differentiate_every_result(device, op):
+    x, gate, bias, up, *_ = GATED_MLP.tensors(3, 4, 5, device, torch.float64, grad=True).values()
+    gelu, float64 = 3, 7
+
+    def function(x, gate, up, bias):
+        if op == "_gated":
+            return torch.ops.warpgemm._gated(x, gate, up, bias, None, gelu, True, -1)
+        return torch.ops.warpgemm._gemm_saving(x, gate, None, bias, None, 1.0, 1.0, gelu, float64, -1, -1)
+
+    assert "CppNode" in function(x, gate, up, bias)[0].grad_fn.name()
+    assert torch.autograd.gradcheck(function, (x, gate, up, bias))
+    assert torch.autograd.gradgradcheck(function, (x, gate, up, bias))
+
+
 @each_mlp
 def test_derivatives_where_the_residual_is_the_input(device, block):
     tensors = block.tensors(3, 4, 3, device, torch.float64, grad=True)

@@ -127,4 +127,7 @@ def test_an_exported_program_saves_and_loads(device, decomposed):
     loaded = torch.export.load(stored)
     assert str(loaded.graph).count("torch.ops.warpgemm.") == (8 if decomposed else 6)
     other = randn(50, 32, device=device)
-    assert torch.equal(loaded.module()(other), model(other))
+    with profiled() as events:
+        y = loaded.module()(other)
+    assert torch.equal(y, model(other))
+    assert all("warpgemm::" in name for name in gpu_kernels(events))

@@ -1,4 +1,4 @@
-// The gradients of the private ops.
+// The gradients of the private ops, but for `_gated`, which is in block_autograd.cpp.
 #include "autograd.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -156,17 +156,32 @@ struct GemmFunction : torch::autograd::Function<GemmFunction> {
   }
 };
 
+variable_list record(const Call& call) {
+  return GemmFunction::apply(call.a, call.b, if_defined(call.c), if_defined(call.bias), if_defined(call.residual),
+                             call);
+}
+
 Tensor differentiable_gemm(const Call& call) {
   if (any_has_tangent(call.tensors())) return reference::gemm(call);
-  if (any_needs_gradient(call.tensors())) {
-    return GemmFunction::apply(call.a, call.b, if_defined(call.c), if_defined(call.bias), if_defined(call.residual),
-                               call)[0];
-  }
+  if (any_needs_gradient(call.tensors())) return record(call)[0];
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   return dispatch<kGemm>(call);
 }
 
-// The ops that the Functions are made of need gradients only for higher derivatives. ATen's formulas give those.
+// A decomposed program holds this op, and may run with grad.
+TensorPair differentiable_gemm_saving(const Call& call) {
+  const bool is_second_output =
+      call.activation != Activation::None && any_needs_gradient(std::array{&call.a, &call.b, &call.c, &call.bias});
+  if (is_second_output && !any_has_tangent(call.tensors())) {
+    const variable_list outputs = record(call);
+    return {outputs[0], outputs[1]};
+  }
+  if (any_has_tangent(call.tensors()) || any_needs_gradient(call.tensors())) return reference::gemm_saving(call);
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return dispatch<kGemmSaving>(call);
+}
+
+// The ops of a backward pass need gradients only for higher derivatives. ATen's formulas give those.
 template <const auto& Op, auto Reference, class AnyCall>
 auto differentiable_by_aten(const AnyCall& call) {
   if (any_has_tangent(call.tensors()) || any_needs_gradient(call.tensors())) return Reference(call);
@@ -183,10 +198,10 @@ void differentiate_by_aten(torch::Library& library) {
 
 TORCH_LIBRARY_IMPL(warpgemm, Autograd, library) {
   kGemm.implement<differentiable_gemm>(library);
-  differentiate_by_aten<kGemmSaving, reference::gemm_saving>(library);
+  kGemmSaving.implement<differentiable_gemm_saving>(library);
   differentiate_by_aten<kGemmSumming, reference::gemm_summing>(library);
   differentiate_by_aten<kEpilogueBackward, reference::epilogue_backward>(library);
-  differentiate_by_aten<kGated, reference::gated>(library);
+
   differentiate_by_aten<kGemmPair, reference::gemm_pair>(library);
   differentiate_by_aten<kHiddenBackward, reference::hidden_backward>(library);
 }

@@ -11,6 +11,7 @@
 
 #include "autograd.h"
 #include "block_calls.h"
+#include "reference.h"
 
 namespace warpgemm::ops {
 namespace {
@@ -133,7 +134,23 @@ struct Contract : torch::autograd::Function<Contract> {
   }
 };
 
+// A decomposed program holds this op, and may run with grad.
+TensorTriple differentiable_gated(const GatedCall& call) {
+  if (any_has_tangent(call.tensors())) return reference::gated(call);
+  if (!any_needs_gradient(call.tensors())) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return dispatch<kGated>(call);
+  }
+  const Expansion layers{.gate = call.gate, .up = call.up};
+  const Expanded expanded = train_expansion(layers, /*passes_input=*/false);
+  const auto saved = [&](const Tensor& sums) { return call.saves ? sums : sums.new_empty({0}); };
+  return {train_contraction(layers, expanded, std::nullopt), saved(expanded.preactivation),
+          saved(expanded.up_preactivation)};
+}
+
 }  // namespace
+
+TORCH_LIBRARY_IMPL(warpgemm, Autograd, library) { kGated.implement<differentiable_gated>(library); }
 
 Expanded train_expansion(const Expansion& layers, bool passes_input) {
   const Call& gate = layers.gate;

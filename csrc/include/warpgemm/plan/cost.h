@@ -72,7 +72,7 @@ class CostModel {
   }
 
  private:
-  static constexpr double kPassCycles = 3000, kMultistageLaunchCycles = 4000, kMultistageStepCycles = 400;
+  static constexpr double kPassCycles = 3000, kMultistageLaunchCycles = 4000, kMultistageWaitCycles = 400;
   static constexpr double kGatherRate = 10;  // bytes a cycle that one block reads element by element
 
   static int further_matrices(const Gemm& gemm) {
@@ -112,8 +112,7 @@ class CostModel {
       // Blocks that share an SM wait for their steps at the same time.
       const std::int64_t sharing = std::clamp<std::int64_t>(ceil_div<std::int64_t>(blocks, sms_), 1,
                                                             std::max(shared_bytes_ / kernel.shared_bytes, 1));
-      return together(std::max(kernel.tile_m * products, kMultistageStepCycles / static_cast<double>(sharing)),
-                      fetching);
+      return together((kernel.tile_m * products) + (kMultistageWaitCycles / static_cast<double>(sharing)), fetching);
     }
 
     const kernel::Work work{.tile_m = kernel.tile_m,
