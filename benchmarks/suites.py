@@ -21,7 +21,7 @@ GELU = [(16384, 3072, 768), (8192, 4096, 1024), (4096, 16384, 4096)]
 SWIGLU = [(4096, 14336, 4096), (8192, 8192, 2048), (16384, 1536, 576)]
 LONG = [(65536, 768, 768), (16384, 1536, 576), (65536, 128, 128)]
 CUBE = (4096, 4096, 4096)
-NAMES = ("dtypes", "families", *ROWS, "odd",  "long", "invariant", "gelu", "swiglu", "train", "host")
+NAMES = ("dtypes", "families", *ROWS, "odd", "long", "invariant", "gelu", "swiglu", "train", "host")
 
 
 @dataclass
