@@ -80,6 +80,11 @@ def partly_autocast(x, w, b, v, r):
         (lambda x, w, b, v, r: F.linear(F.gelu(F.linear(x, w, bias=b)), v) + r, {"mlp": 1}, True),
         (lambda x, w, b, v, r: r + torch.relu(x @ w.T + b) @ v.t(), {"mlp": 1}, True),
         (lambda x, w, b, v, r: F.silu(F.linear(x, w)) * F.linear(x, v.T, b), {"gated_linear": 1}, True),
+        (
+            lambda x, w, b, v, r: F.silu(F.linear(x, w)) * F.linear(x, torch.ops.aten.numpy_T(v)),
+            {"gated_linear": 1},
+            True,
+        ),
         (lambda x, w, b, v, r: torch.addmm(b, x.view(-1, 8), w.T).view(3, 5, 12).tanh(), {"linear": 1}, True),
         (
             lambda x, w, b, v, r: checkpoint(lambda: F.linear(F.linear(x, w).relu(), v), use_reentrant=False),

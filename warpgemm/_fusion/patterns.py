@@ -10,8 +10,8 @@ from torch.fx import Graph, Node
 
 from warpgemm._fusion.formulas import identify, is_elementwise, is_in_place, operation
 
-# They neither change a tensor nor draw random numbers.
-_LOOKUPS = ("getattr", "getitem", "size", "item", "chunk", "t")
+# They neither change a tensor nor draw random numbers. Later releases of torch trace `.T` and `.mT` as ATen's ops.
+_LOOKUPS = ("getattr", "getitem", "size", "item", "chunk", "t", "numpy_T", "mT")
 
 
 @dataclass(frozen=True)
