@@ -19,8 +19,6 @@ os.environ.setdefault("MAX_JOBS", str(len(os.sched_getaffinity(0))))
 
 from torch.utils import cpp_extension  # noqa: E402
 
-BINDINGS = "csrc/torch/python.cpp"
-
 
 def files(*patterns: str) -> list[str]:
     """Relative to the root, as setuptools wants them."""
@@ -45,7 +43,7 @@ def extensions() -> list[Extension]:
 
     library = cpp_extension.CUDAExtension(
         "warpgemm.libwarpgemm",
-        [name for name in files("csrc/kernels/*.cu", "csrc/*/*.cpp") if name != BINDINGS],
+        files("csrc/kernels/*.cu", "csrc/kernels/*.cpp", "csrc/torch/*.cpp"),
         include_dirs=list(includes),
         extra_compile_args={"cxx": list(host), "nvcc": device},
         extra_link_args=["-Wl,-soname,libwarpgemm.so", "-s"],
@@ -53,7 +51,7 @@ def extensions() -> list[Extension]:
     library.libraries.remove("torch_python")
     module = cpp_extension.CUDAExtension(
         "warpgemm._C",
-        [BINDINGS],
+        files("csrc/python/*.cpp"),
         include_dirs=list(includes),
         libraries=["warpgemm"],
         extra_compile_args={"cxx": [*host, "-fvisibility=hidden"]},

@@ -14,12 +14,10 @@ OPS = {
     for schema in torch._C._jit_get_all_schemas()
     if schema.name.startswith("warpgemm::")
 }
-KNOWN_GAPS = {"_activate": pytest.mark.xfail(strict=True, reason="it leaves its input's dtype to ATen, unchecked")}
-each_op = pytest.mark.parametrize("name", [pytest.param(name, marks=KNOWN_GAPS.get(name, ())) for name in sorted(OPS)])
 
 CODES = ("activation", "dtype", "out_dtype", "op_class", "arch", "scheme", "group")
 SIZES = ("in_features", "columns")
-WITHOUT_ROW_LIMIT = {"_activate", "_keep", "_unpack"}  # ATen runs the first two, and the last has no input
+WITHOUT_INPUT_ROWS = {"_activate", "_keep", "_unpack"}  # ATen runs the first, and the others take a weight
 
 
 def right_arguments(name, device):
@@ -93,7 +91,7 @@ def is_refused(name, arguments):
     return False
 
 
-@each_op
+@pytest.mark.parametrize("name", sorted(OPS))
 def test_each_wrong_argument_is_refused(device, name):
     right = right_arguments(name, device)
     before = call(name, right)
@@ -104,19 +102,23 @@ def test_each_wrong_argument_is_refused(device, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", sorted(set(OPS) - WITHOUT_ROW_LIMIT))
+@pytest.mark.parametrize("name", sorted(set(OPS) - WITHOUT_INPUT_ROWS))
 def test_rows_past_the_limit_are_refused(name):
-    """The error may be for memory, where an op allocates its results first."""
     arguments = right_arguments(name, "cuda")
     for key, value in arguments.items():
         if isinstance(value, torch.Tensor) and len(value) == ROWS:
             arguments[key] = value[:1].expand(2**31, -1)
-    with pytest.raises((ValueError, torch.OutOfMemoryError), match=r"rows, but the limit is 2147482624|out of memory"):
+    with pytest.raises(ValueError, match="2147483648 rows, but the limit is 2147482624"):
         call(name, arguments)
 
 
 @pytest.mark.gpu
-def test_linear_names_the_size_and_the_limit():
-    x, w = randn(1, 8, device="cuda").expand(2**31, 8), randn(1, 8, device="cuda")
-    with pytest.raises(ValueError, match="2147483648 rows, but the limit is 2147482624"):
-        wg.linear(x, w)
+@pytest.mark.parametrize("name", ["_keep", "_unpack"])
+def test_a_weight_past_the_limit_is_refused(name):
+    arguments = right_arguments(name, "cuda")
+    for key, dimension in {"dense": 0, "values": 0, "metadata": 1}.items():
+        if (tensor := arguments.get(key)) is not None:
+            sizes = [*tensor.shape[:dimension], 2**31, -1]
+            arguments[key] = tensor.narrow(dimension, 0, 1).expand(sizes)
+    with pytest.raises(ValueError, match="2147483648 columns, but the limit is 2147482624"):
+        call(name, arguments)

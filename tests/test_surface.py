@@ -42,7 +42,7 @@ def test_names_signatures_and_schemas_are_pinned():
     assert [name for name in dir(wg) if not name.startswith("_") and name not in wg.__all__] == []
 
 
-LAYERS = ["core", "arch", "warp", "epilogue", "kernel", "plan", "kernels", "torch"]
+LAYERS = ["core", "arch", "warp", "epilogue", "kernel", "plan", "kernels", "torch", "python"]
 
 
 def test_includes_point_only_down_and_each_layer_keeps_to_its_job():
@@ -50,5 +50,5 @@ def test_includes_point_only_down_and_each_layer_keeps_to_its_job():
         layer, text = path.parent.name, path.read_text(encoding="utf-8")
         included = re.findall(r'#include "(?:warpgemm/)?(\w+)/', text)
         assert all(LAYERS.index(other) <= LAYERS.index(layer) for other in included), path
-        assert layer == "torch" or not re.search("#include <(ATen|c10|torch)/", text), path
+        assert layer in ("torch", "python") or not re.search("#include <(ATen|c10|torch)/", text), path
         assert layer == "arch" or not re.search(r"\basm\b", text), path

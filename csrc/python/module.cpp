@@ -1,19 +1,19 @@
-// The Python module `warpgemm._C`: the enums, the plan, and the planner and kernel table for tests and benchmarks.
+// The Python module `warpgemm._C`: the enums, the modes and the plan.
 // The ops themselves are in libwarpgemm.so, which needs no Python.
 #include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <map>
 #include <string>
 #include <vector>
 
-#include "cuda_ops.h"
-#include "gpu.h"
 #include "kernels/table.h"
-#include "modes.h"
-#include "public_ops.h"
+#include "python/table.h"
+#include "torch/cuda_ops.h"
+#include "torch/gpu.h"
+#include "torch/modes.h"
+#include "torch/public_ops.h"
 
 namespace warpgemm::ops {
 namespace {
@@ -44,8 +44,6 @@ void bind_enums(py::module_& module) {
       .value("Sm120", Arch::Sm120, "Blackwell: RTX 50.")
       .finalize();
 }
-
-std::tuple<int, int, int> tile_of(const Kernel& kernel) { return {kernel.tile_m, kernel.tile_n, kernel.tile_k}; }
 
 std::string describe_plan(const Explanation& plan) {
   if (!plan.kernel) return plan.reason;
@@ -124,104 +122,8 @@ Explanation explain_for(const Tensor& x, const Tensor& weight, std::optional<std
                            .kernels = kernels::table()});
 }
 
-using Choice = std::tuple<std::size_t, int, int>;  // a kernel's index, split and slices
-using NamedRates = std::map<std::string, double, std::less<>>;
-
-NamedRates default_rates() {
-  NamedRates named;
-  for (const auto& [name, rate] : plan::kRateNames) named.emplace(name, plan::Rates{}.*rate);
-  return named;
-}
-
-// What a kernel computes: its packing, "scaled", or else its fusion.
-std::string_view kind_of(const Kernel& kernel) {
-  if (kernel.is_scaled()) return "scaled";
-  return kernel.packing == Packing::None ? name_of(kernel.fusion) : name_of(kernel.packing);
-}
-
-// The cycles that the planner estimates, with these rates, for each way to run an aligned product on Hopper: one of the
-// kind, types and layouts of the kernel with index `like`.
-std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, std::size_t like, bool is_activated,
-                                   bool moves_second_matrix, int sm_count, const NamedRates& rates) {
-  static constexpr plan::Target kBuild{.capability = arch::Sm90::kMinCapability, .is_ptx = false};
-  plan::Machine machine{
-      .device = {.capability = kBuild.capability, .sm_count = sm_count, .shared_bytes = arch::Sm90::kSharedBytes},
-      .build = std::span(&kBuild, 1),
-      .kernels = kernels::table()};
-  for (const auto& [name, rate] : plan::kRateNames) machine.rates.*rate = rates.at(std::string(name));
-
-  TORCH_CHECK_VALUE(like < machine.kernels.size(), "warpgemm: there is no kernel ", like);
-  const Kernel& kind = machine.kernels[like];
-  const auto [m, n, k] = size;
-  const auto operand = [&](std::int64_t rows, Major major, DataType type) {
-    const bool along_k = major == Major::K;
-    const auto pitch = round_up<std::int64_t>(along_k ? k : rows, kVectorBytes);
-    return Matrix{.type = type, .row_stride = along_k ? pitch : 1, .column_stride = along_k ? 1 : pitch};
-  };
-  const auto optional = [&](bool is_present) { return Matrix{.data = is_present ? &machine : nullptr}; };  // never read
-  const Gemm gemm{.m = m,
-                  .n = n,
-                  .k = k,
-                  .a = operand(m, kind.major_a, kind.type),
-                  .b = operand(n, kind.major_b, kind.packing > Packing::Sparse ? DataType::Int8 : kind.type),
-                  .residual = optional(moves_second_matrix),
-                  .output = {.type = kind.results},
-                  .activation = is_activated ? Activation::Gelu : Activation::None,
-                  .fusion = kind.fusion,
-                  .packing = kind.packing,
-                  .a_scale = optional(kind.is_scaled()),
-                  .scaled_type = kind.results};
-  std::map<Choice, double> cycles;
-  plan::each_plan(gemm, machine, {}, [&](const plan::Plan& plan) {
-    if (plan.kernel->loop != plan::MainLoop::Hopper) return;
-    cycles[{plan.kernel - machine.kernels.data(), plan.division.split, plan.division.slices}] = plan.cycles;
-  });
-  return cycles;
-}
-
 void force(std::optional<std::size_t> index, int split, int slices) {
   force_kernel(index, {.split = split, .slices = slices});
-}
-
-void bind_table(py::module_& module) {
-  py::class_<Kernel>(module, "_Kernel")
-      .def_property_readonly("name", &Kernel::name)
-      .def_property_readonly("dtype",
-                             [](const Kernel& kernel) { return kernel.rounds_to_tf32 ? "tf32" : name_of(kernel.type); })
-      .def_property_readonly("a_is_k_major", [](const Kernel& kernel) { return kernel.major_a == Major::K; })
-      .def_property_readonly("b_is_k_major", [](const Kernel& kernel) { return kernel.major_b == Major::K; })
-      .def_property_readonly("tile", tile_of)
-      .def_readonly("op_class", &Kernel::op_class)
-      .def_readonly("arch", &Kernel::arch)
-      .def_readonly("takes_transposed_copies", &Kernel::takes_transposed_copies)
-      .def_readonly("instruction", &Kernel::instruction)
-      .def_property_readonly("kind", kind_of)
-      .def_property_readonly("results", [](const Kernel& kernel) { return name_of(kernel.results); })
-      .def_readonly("can_split", &Kernel::can_split)
-      .def_readonly("can_slice", &Kernel::can_slice)
-      .def_readonly("sums_rows", &Kernel::sums_rows)
-      .def_readonly("gathers", &Kernel::gathers)
-      .def("runs_on",
-           [](const Kernel& kernel, int capability, int shared_bytes) {
-             const plan::Device device{.capability = capability, .shared_bytes = shared_bytes};
-             return plan::can_run(kernel, device, plan::loaded_target(device, kernels::build_targets()));
-           })
-      .def_readonly("stages", &Kernel::stages)
-      .def_readonly("shared_bytes", &Kernel::shared_bytes);
-  module.def("_kernels", [] { return std::vector(kernels::table().begin(), kernels::table().end()); });
-  module.def("_build_targets", [] {
-    std::vector<std::tuple<int, bool>> targets;
-    for (const plan::Target& target : kernels::build_targets()) targets.emplace_back(target.capability, target.is_ptx);
-    return targets;
-  });
-
-  using py::literals::operator""_a;
-  const py::none none;
-  module.def("_explain_for", torch::wrap_pybind_function(explain_for), "x"_a, "weight"_a, "activation"_a = none,
-             py::kw_only(), "device"_a, "build"_a, "op_class"_a = none, "arch"_a = none, "batch_invariant"_a = false);
-  module.def("_rates", default_rates);
-  module.def("_estimates", torch::wrap_pybind_function(estimates));
-  module.def("_force_kernel", torch::wrap_pybind_function(force), "index"_a, "split"_a = 1, "slices"_a = 1);
 }
 
 }  // namespace
@@ -235,6 +137,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("_explain", torch::wrap_pybind_function(explain), "x"_a, "weight"_a, "bias"_a, "residual"_a,
              "activation"_a, "out_dtype"_a, "op_class"_a, "has_subclass"_a);
   module.def("_explain_packed", torch::wrap_pybind_function(explain_packed));
+  const py::none none;
+  module.def("_explain_for", torch::wrap_pybind_function(explain_for), "x"_a, "weight"_a, "activation"_a = none,
+             py::kw_only(), "device"_a, "build"_a, "op_class"_a = none, "arch"_a = none, "batch_invariant"_a = false);
+  module.def("_force_kernel", torch::wrap_pybind_function(force), "index"_a, "split"_a = 1, "slices"_a = 1);
   module.attr("_ACTIVATIONS") =
       py::tuple(py::cast(std::vector(std::next(kActivationNames.begin()), kActivationNames.end())));
 }

@@ -20,11 +20,6 @@ void check_like(const Tensor& tensor, std::string_view name, const Tensor& other
 
 }  // namespace
 
-void check_is_real_float(const Tensor& tensor, std::string_view name, std::string_view op) {
-  TORCH_CHECK_TYPE(is_real_float(tensor.scalar_type()), "warpgemm.", op, ": ", name, " is ",
-                   dtype_name(tensor.scalar_type()), ", but its dtype must be float16, bfloat16, float32 or float64");
-}
-
 GatedCall GatedCall::decode(const Tensor& x, const Tensor& gate_weight, const Tensor& up_weight,
                             const OptionalTensor& gate_bias, const OptionalTensor& up_bias, std::int64_t activation,
                             bool saves, std::int64_t arch, bool batch_invariant) {
@@ -65,7 +60,7 @@ HiddenBackwardCall HiddenBackwardCall::decode(const Tensor& incoming, const Opti
                           .wants_hidden = wants_hidden,
                           .request = decode_request(-1, arch, batch_invariant)};
   check_is_real_float(incoming, "incoming", op);
-  TORCH_CHECK_VALUE(incoming.dim() >= 1, "warpgemm.", op, ": incoming must have at least one dimension");
+  check_not_scalar(incoming, "incoming", op);
   const c10::SymDimVector sizes = call.b.defined() ? checked(call.product(), {.op = op, .a = "incoming"}).output_sizes()
                                                    : c10::SymDimVector(incoming.sym_sizes());
   check_alike(preactivation, "preactivation", sizes, incoming.scalar_type(), incoming.device(), op);

@@ -70,7 +70,4 @@ inline constexpr PrivateOp<TensorTriple, GatedCall> kGated("warpgemm::_gated");
 inline constexpr PrivateOp<Tensor, PairCall> kGemmPair("warpgemm::_gemm_pair");
 inline constexpr PrivateOp<TensorTriple, HiddenBackwardCall> kHiddenBackward("warpgemm::_hidden_backward");
 
-// Raises unless the dtype has a gradient, and so an activation.
-void check_is_real_float(const Tensor& tensor, std::string_view name, std::string_view op);
-
 }  // namespace warpgemm::ops

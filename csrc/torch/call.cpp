@@ -113,6 +113,15 @@ void check_device(const Tensor& tensor, std::string_view name, const Tensor& a, 
               ", but ", names.a, " is on ", a.device());
 }
 
+void check_is_real_float(const Tensor& tensor, std::string_view name, std::string_view op) {
+  TORCH_CHECK_TYPE(is_real_float(tensor.scalar_type()), "warpgemm.", op, ": ", name, " is ",
+                   dtype_name(tensor.scalar_type()), ", but its dtype must be float16, bfloat16, float32 or float64");
+}
+
+void check_not_scalar(const Tensor& tensor, std::string_view name, std::string_view op) {
+  TORCH_CHECK_VALUE(tensor.dim() >= 1, "warpgemm.", op, ": ", name, " must have at least one dimension");
+}
+
 void check_can_sum_rows(const Call& call) {
   TORCH_CHECK_VALUE(call.a.dim() == 2 && is_real_float(call.a.scalar_type()),
                     "warpgemm._gemm_summing: a must be a matrix of real floats");
@@ -201,7 +210,7 @@ BackwardCall BackwardCall::decode(const Tensor& incoming, const OptionalTensor& 
   TORCH_CHECK_TYPE(is_real_float(call.dtype) && (given == call.dtype || (given == at::kFloat && is_16_bit(call.dtype))),
                    "warpgemm.", op, ": incoming is ", dtype_name(given), ", and cannot give gradients of dtype ",
                    dtype_name(call.dtype));
-  TORCH_CHECK_VALUE(incoming.dim() >= 1, "warpgemm.", op, ": incoming must have at least one dimension");
+  check_not_scalar(incoming, "incoming", op);
   if (call.activation != Activation::None) {
     check_alike(call.preactivation, "preactivation", incoming.sym_sizes(), call.dtype, incoming.device(), op);
   }

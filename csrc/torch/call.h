@@ -125,6 +125,8 @@ std::string dtype_name(at::ScalarType dtype);
 void check(const Call& call, const Names& names);
 void check_epilogue(const Call& call, at::ScalarType results, const Names& names);
 void check_device(const Tensor& tensor, std::string_view name, const Tensor& a, const Names& names);
+void check_is_real_float(const Tensor& tensor, std::string_view name, std::string_view op);
+void check_not_scalar(const Tensor& tensor, std::string_view name, std::string_view op);
 void check_can_sum_rows(const Call& call);
 void check_alike(const Tensor& tensor, std::string_view name, c10::SymIntArrayRef sizes, at::ScalarType dtype,
                  c10::Device device, std::string_view op);

@@ -42,13 +42,13 @@ TensorPair epilogue_backward(const BackwardCall& given) {
   const Gpu gpu(given.incoming);
   if (!gpu.has_code()) return reference::epilogue_backward(given);
   BackwardCall call = given;
-  const c10::IntArrayRef sizes = given.incoming.sizes();
+  const Extent extent = extent_of(call.incoming);
   const Folding folding = rows_of(call.incoming);
-  Tensor gradient = gpu.allocate(call.wants_gradient ? sizes : c10::IntArrayRef{0}, call.dtype);
-  Tensor bias_gradient = gpu.allocate({call.wants_bias_gradient ? sizes.back() : 0}, call.dtype);
+  Tensor gradient = gpu.allocate(call.wants_gradient ? given.incoming.sizes() : c10::IntArrayRef{0}, call.dtype);
+  Tensor bias_gradient = gpu.allocate({call.wants_bias_gradient ? extent.columns : 0}, call.dtype);
   gpu.launch(EpilogueGradient{
-      .rows = folding.rows(),
-      .columns = checked_extent(sizes.back(), "columns"),
+      .rows = extent.rows,
+      .columns = extent.columns,
       .type = data_type(call.dtype).value_or(DataType::Float64),
       .incoming = folding.view(call.incoming),
       .preactivation = call.activation == Activation::None ? Matrix() : folding.view(call.preactivation),
@@ -85,9 +85,10 @@ TensorTriple gated_by_pass(const GatedCall& call, const Gpu& gpu) {
   auto [gate, preactivation] = sums_and_saved(call.gate);
   auto [up, up_preactivation] = sums_and_saved(call.up);
   Tensor output = gpu.allocate(gate.sizes(), dtype);
+  const Extent extent = extent_of(output);
   const Folding folding = rows_of(output);
-  gpu.launch(Finishing{.gemm = {.m = folding.rows(),
-                                .n = checked_extent(output.size(-1), "columns"),
+  gpu.launch(Finishing{.gemm = {.m = extent.rows,
+                                .n = extent.columns,
                                 .output = folding.view(output),
                                 .activation = call.gate.activation,
                                 .fusion = Fusion::Gated},
@@ -111,6 +112,7 @@ TensorTriple gated(const GatedCall& call) {
                          product.result(gemm.up_preactivation, dtype, call.saves));
     if (product.launch()) return results;
   }
+  // No kernel has the gate. If none has the bare product either, ATen does it all.
   gemm.fusion = Fusion::Linear;
   gemm.b2 = {};
   const bool multiplies = product.gpu.plan(gemm, call.gate.request).kernel != nullptr;
@@ -121,6 +123,7 @@ TensorTriple hidden_backward(const HiddenBackwardCall& given) {
   const Gpu gpu(given.incoming);
   if (!gpu.has_code()) return reference::hidden_backward(given);
   HiddenBackwardCall call = given;
+  const Extent extent = extent_of(call.preactivation);
   const bool is_gated = call.up_preactivation.defined();
   const auto result = [&](bool wanted) {
     return gpu.allocate(wanted ? given.preactivation.sizes() : c10::IntArrayRef{0}, call.incoming.scalar_type());
@@ -143,8 +146,7 @@ TensorTriple hidden_backward(const HiddenBackwardCall& given) {
     call.incoming = gemm(product.call);
   }
   const Folding folding = rows_of(of_gate);
-  Finishing pass{.gemm = {.m = folding.rows(), .n = checked_extent(of_gate.size(-1), "columns")},
-                 .sums = folding.view(call.incoming)};
+  Finishing pass{.gemm = {.m = extent.rows, .n = extent.columns}, .sums = folding.view(call.incoming)};
   add_epilogue(pass.gemm, folding);
   gpu.launch(pass);
   return {of_gate, of_up, hidden};

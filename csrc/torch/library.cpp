@@ -64,6 +64,7 @@ TensorPair meta_quantize_rows(const QuantizeCall& call) {
 }
 
 Tensor activate(const Tensor& x, std::string_view activation, bool batch_invariant) {
+  if (!x.is_complex()) check_is_real_float(x, "the input of the activation", "linear");
   return reference::activate(x, parse_activation(activation, "linear"),
                              request_under_modes(std::nullopt, batch_invariant).batch_invariant);
 }

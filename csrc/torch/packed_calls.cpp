@@ -38,11 +38,6 @@ void check(const PackedWeight& weight, const c10::SymInt& columns, at::ScalarTyp
   check_metadata(weight, rows, columns, device, op);
 }
 
-void check_is_float(const Tensor& tensor, std::string_view name, std::string_view op) {
-  TORCH_CHECK_TYPE(is_real_float(tensor.scalar_type()), "warpgemm.", op, ": ", name, " is ",
-                   dtype_name(tensor.scalar_type()), ", but its dtype must be float16, bfloat16, float32 or float64");
-}
-
 void check_quantized_input(const PackedCall& packed, const Names& names) {
   const Tensor& a = packed.call.a;
   const Scheme scheme = packed.weight.scheme;
@@ -61,8 +56,8 @@ void check_quantized_input(const PackedCall& packed, const Names& names) {
 
 void check(const PackedCall& packed, const Names& names) {
   const Tensor& a = packed.call.a;
-  TORCH_CHECK_VALUE(a.dim() >= 1, "warpgemm.", names.op, ": ", names.a, " must have at least one dimension");
-  packed.a_scale.defined() ? check_quantized_input(packed, names) : check_is_float(a, names.a, names.op);
+  check_not_scalar(a, names.a, names.op);
+  packed.a_scale.defined() ? check_quantized_input(packed, names) : check_is_real_float(a, names.a, names.op);
   check(packed.weight, a.sym_size(-1), a.scalar_type(), a.device(), names.op);
   TORCH_CHECK_VALUE(
       packed.weight.scheme != Scheme::Int8 || a.sym_size(-1).sym_le(kLongestIntegerSum).expect_true(__FILE__, __LINE__),
@@ -115,7 +110,7 @@ c10::SymDimVector KeepCall::value_sizes() const {
 
 KeepCall KeepCall::decode(const Tensor& dense, const Tensor& metadata) {
   TORCH_CHECK_VALUE(dense.dim() == 2, "warpgemm._keep: dense must be a matrix");
-  check_is_float(dense, "dense", "_keep");
+  check_is_real_float(dense, "dense", "_keep");
   check_metadata({.metadata = metadata, .group = packed::kSparseGroup}, dense.sym_size(0), dense.sym_size(1),
                  dense.device(), "_keep");
   return {.dense = dense, .metadata = metadata};
@@ -129,8 +124,8 @@ c10::SymDimVector QuantizeCall::scale_sizes() const {
 
 QuantizeCall QuantizeCall::decode(const Tensor& x, std::int64_t dtype) {
   QuantizeCall call{.x = x, .dtype = decode_dtype(dtype)};
-  TORCH_CHECK_VALUE(x.dim() >= 1, "warpgemm.quantize_rows: x must have at least one dimension");
-  check_is_float(x, "x", "quantize_rows");
+  check_not_scalar(x, "x", "quantize_rows");
+  check_is_real_float(x, "x", "quantize_rows");
   TORCH_CHECK_TYPE(is_8_bit(call.dtype), "warpgemm.quantize_rows: dtype is ", dtype_name(call.dtype),
                    ", but must be int8, float8_e4m3fn or float8_e5m2");
   return call;

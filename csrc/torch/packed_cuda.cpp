@@ -25,45 +25,46 @@ void describe_weight(Gemm& gemm, PackedWeight& weight) {
                    .column_stride = 1};
 }
 
-Unpacking unpacking(PackedWeight& weight, Tensor& dense) {
-  Unpacking problem{
-      .gemm = {.n = checked_extent(dense.size(0), "columns"), .k = checked_extent(dense.size(1), "terms in each sum")},
-      .dense = rows_of(dense).view(dense)};
+// Of a dense weight's sizes. It raises past the limit, so it comes before any allocation.
+Unpacking unpacking(std::int64_t rows, std::int64_t columns) {
+  return {.gemm = {.n = checked_extent(rows, "columns"), .k = checked_extent(columns, "terms in each sum")}};
+}
+
+void launch(Unpacking problem, PackedWeight weight, Tensor dense, const Gpu& gpu) {
   describe_weight(problem.gemm, weight);
-  return problem;
+  problem.dense = rows_of(dense).view(dense);
+  gpu.launch(problem);
 }
 
 Tensor unpack(const UnpackCall& call) {
   const Gpu gpu(call.weight.values);
   if (!gpu.has_code()) return reference::unpack(call);
-  PackedWeight weight = call.weight;
-  Tensor dense = gpu.allocate({weight.values.size(0), call.columns.expect_int()}, call.dtype);
-  gpu.launch(unpacking(weight, dense));
+  const Unpacking problem = unpacking(call.weight.values.size(0), call.columns.expect_int());
+  Tensor dense = gpu.allocate({problem.gemm.n, problem.gemm.k}, call.dtype);
+  launch(problem, call.weight, dense, gpu);
   return dense;
 }
 
 Tensor keep(const KeepCall& call) {
   const Gpu gpu(call.dense);
   if (!gpu.has_code()) return reference::keep(call);
-  Tensor dense = call.dense;
-  PackedWeight weight{.values = gpu.allocate(C10_AS_INTARRAYREF_SLOW(call.value_sizes()), dense.scalar_type()),
-                      .metadata = call.metadata,
-                      .group = packed::kSparseGroup};
-  Unpacking problem = unpacking(weight, dense);
+  Unpacking problem = unpacking(call.dense.size(0), call.dense.size(1));
   problem.is_reversed = true;
-  gpu.launch(problem);
-  return weight.values;
+  Tensor values = gpu.allocate(C10_AS_INTARRAYREF_SLOW(call.value_sizes()), call.dense.scalar_type());
+  launch(problem, {.values = values, .metadata = call.metadata, .group = packed::kSparseGroup}, call.dense, gpu);
+  return values;
 }
 
 TensorPair quantize_rows(const QuantizeCall& call) {
   const Gpu gpu(call.x);
   if (!gpu.has_code()) return reference::quantize_rows(call);
+  const Extent extent = extent_of(call.x);
   Tensor x = call.x.scalar_type() == at::kDouble ? call.x.to(at::kFloat) : call.x;
   Tensor quantized = gpu.allocate(x.sizes(), call.dtype);
   Tensor scales = gpu.allocate(C10_AS_INTARRAYREF_SLOW(call.scale_sizes()), at::kFloat);
   const Folding folding = rows_of(x);
-  gpu.launch(RowQuantization{.rows = folding.rows(),
-                             .columns = checked_extent(x.size(-1), "terms in each sum"),
+  gpu.launch(RowQuantization{.rows = extent.rows,
+                             .columns = extent.columns,
                              .values = folding.view(x),
                              .quantized = folding.view(quantized),
                              .scales = folding.view(scales)});

@@ -11,7 +11,7 @@ Names names_for(std::string_view op) { return {.op = op, .a = "x", .b = "weight"
 
 void check_features(const Tensor& x, const c10::SymInt& expected, std::string_view op) {
   TORCH_CHECK_TYPE(is_dense(x), "warpgemm.", op, ": x must be a dense tensor");
-  TORCH_CHECK_VALUE(x.dim() >= 1, "warpgemm.", op, ": x must have at least one dimension");
+  check_not_scalar(x, "x", op);
   TORCH_CHECK_VALUE(x.sym_size(-1).sym_eq(expected).expect_true(__FILE__, __LINE__), "warpgemm.", op, ": x ",
                     x.sym_sizes(), " has ", x.sym_size(-1), " features, but weight expects ", expected);
 }

@@ -41,6 +41,11 @@ struct Product {
 // Every leading dimension of a tensor as rows, for a pass.
 inline Folding rows_of(const Tensor& tensor) { return {tensor.sizes().slice(0, tensor.dim() - 1), 0}; }
 
+// Those rows, and the columns. It raises past the limit, so a pass asks before it allocates.
+inline Extent extent_of(const Tensor& tensor) {
+  return {.batch = 1, .rows = rows_of(tensor).rows(), .columns = checked_extent(tensor.size(-1), "columns")};
+}
+
 // Raises if the request is refused.
 plan::Explanation explain_on(const Gemm& gemm, const plan::Request& request, const plan::Machine& machine);
 

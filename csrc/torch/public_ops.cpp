@@ -14,10 +14,6 @@ namespace {
 
 constexpr Names kGemmNames{.op = "gemm"};
 
-void check_not_scalar(const Tensor& tensor, std::string_view name, const Names& names) {
-  TORCH_CHECK_VALUE(tensor.dim() >= 1, "warpgemm.", names.op, ": ", name, " must have at least one dimension");
-}
-
 // A bias of one element stands for a row of them.
 Tensor as_row(const Tensor& bias, const c10::SymInt& columns) {
   const bool single = bias.defined() && bias.dim() <= 1 && TORCH_GUARD_OR_FALSE(bias.sym_numel().sym_eq(1));
@@ -65,8 +61,8 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Opt
             const c10::Scalar& alpha, const c10::Scalar& beta, std::optional<std::string_view> activation,
             std::optional<at::ScalarType> out_dtype, std::optional<std::int64_t> op_class,
             std::optional<std::int64_t> arch, bool batch_invariant) {
-  check_not_scalar(a, kGemmNames.a, kGemmNames);
-  check_not_scalar(b, kGemmNames.b, kGemmNames);
+  check_not_scalar(a, kGemmNames.a, kGemmNames.op);
+  check_not_scalar(b, kGemmNames.b, kGemmNames.op);
   TORCH_CHECK_TYPE(is_dense(a) && is_dense(b), "warpgemm.gemm: ", is_dense(a) ? "b" : "a", " must be a dense tensor");
   const c10::SymInt depth = b.sym_size(b.dim() == 1 ? -1 : -2);
   TORCH_CHECK_VALUE(a.sym_size(-1).sym_eq(depth).expect_true(__FILE__, __LINE__), "warpgemm.gemm: a ", a.sym_sizes(),
@@ -148,7 +144,7 @@ Call linear_call(const Tensor& x, const Layer& layer, const Epilogue& epilogue) 
 
 Call unchecked_linear_call(const Tensor& x, const Layer& layer, const Epilogue& epilogue) {
   const auto& [weight, bias, names] = layer;
-  check_not_scalar(x, names.a, names);
+  check_not_scalar(x, names.a, names.op);
   TORCH_CHECK_VALUE(weight.dim() == 1 || weight.dim() == 2, "warpgemm.", names.op, ": ", names.b, " has shape ",
                     weight.sym_sizes(), ", but must be [out_features, in_features] or [in_features]");
 

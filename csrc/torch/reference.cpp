@@ -198,7 +198,6 @@ TensorPair epilogue_backward(const BackwardCall& call) {
   Tensor gradient = call.incoming;
   if (call.activation != Activation::None) {
     const at::ScalarType dtype = sum_dtype(call.dtype);
-
     gradient =
         activate_backward(call.preactivation.to(dtype), call.activation, gradient.to(dtype), call.batch_invariant);
   }

@@ -102,7 +102,7 @@ struct Access {
 inline int rank(const Kernel& kernel, const Request& request) {
   constexpr int kOfClass = 1000;
   const int age = request.batch_invariant || kernel.arch < Arch::Sm80
-                      ? static_cast<int>(Arch::Sm120) - static_cast<int>(kernel.arch)
+                      ? arch::kArchitectures.back().capability() - static_cast<int>(kernel.arch)
                       : 0;
   if (kernel.op_class == OpClass::Simt) return (2 * kOfClass) + age;
   return (kernel.op_class == OpClass::WmmaTensorOp ? kOfClass : 0) + age;

@@ -1,0 +1,112 @@
+// Binds the kernel table and the cost model. It needs none of PyTorch.
+#include "python/table.h"
+
+#include <pybind11/native_enum.h>
+#include <pybind11/stl.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "kernels/table.h"
+#include "warpgemm/plan/planner.h"
+
+namespace warpgemm::ops {
+namespace {
+
+namespace py = pybind11;
+using plan::Kernel;
+
+using Choice = std::tuple<std::size_t, int, int>;  // a kernel's index, split and slices
+using NamedRates = std::map<std::string, double, std::less<>>;
+
+NamedRates default_rates() {
+  NamedRates named;
+  for (const auto& [name, rate] : plan::kRateNames) named.emplace(name, plan::Rates{}.*rate);
+  return named;
+}
+
+// What a kernel computes: its packing, "scaled", or else its fusion.
+std::string_view kind_of(const Kernel& kernel) {
+  if (kernel.is_scaled()) return "scaled";
+  return kernel.packing == Packing::None ? name_of(kernel.fusion) : name_of(kernel.packing);
+}
+
+// The cycles that the planner estimates, with these rates, for each way to run an aligned product on Hopper: one of the
+// kind, types and layouts of the kernel with index `like`.
+std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, std::size_t like, bool is_activated,
+                                   bool moves_second_matrix, int sm_count, const NamedRates& rates) {
+  static constexpr plan::Target kBuild{.capability = arch::Sm90::kMinCapability, .is_ptx = false};
+  plan::Machine machine{
+      .device = {.capability = kBuild.capability, .sm_count = sm_count, .shared_bytes = arch::Sm90::kSharedBytes},
+      .build = std::span(&kBuild, 1),
+      .kernels = kernels::table()};
+  for (const auto& [name, rate] : plan::kRateNames) machine.rates.*rate = rates.at(std::string(name));
+
+  if (like >= machine.kernels.size()) throw py::value_error("warpgemm: there is no kernel " + std::to_string(like));
+  const Kernel& kind = machine.kernels[like];
+  const auto [m, n, k] = size;
+  const auto operand = [&](std::int64_t rows, Major major, DataType type) {
+    const bool along_k = major == Major::K;
+    const auto pitch = round_up<std::int64_t>(along_k ? k : rows, kVectorBytes);
+    return Matrix{.type = type, .row_stride = along_k ? pitch : 1, .column_stride = along_k ? 1 : pitch};
+  };
+  const auto optional = [&](bool is_present) { return Matrix{.data = is_present ? &machine : nullptr}; };  // never read
+  const Gemm gemm{.m = m,
+                  .n = n,
+                  .k = k,
+                  .a = operand(m, kind.major_a, kind.type),
+                  .b = operand(n, kind.major_b, kind.packing > Packing::Sparse ? DataType::Int8 : kind.type),
+                  .residual = optional(moves_second_matrix),
+                  .output = {.type = kind.results},
+                  .activation = is_activated ? Activation::Gelu : Activation::None,
+                  .fusion = kind.fusion,
+                  .packing = kind.packing,
+                  .a_scale = optional(kind.is_scaled()),
+                  .scaled_type = kind.results};
+  std::map<Choice, double> cycles;
+  plan::each_plan(gemm, machine, {}, [&](const plan::Plan& plan) {
+    if (plan.kernel->loop != plan::MainLoop::Hopper) return;
+    cycles[{plan.kernel - machine.kernels.data(), plan.division.split, plan.division.slices}] = plan.cycles;
+  });
+  return cycles;
+}
+
+}  // namespace
+
+void bind_table(py::module_& module) {
+  py::class_<Kernel>(module, "_Kernel")
+      .def_property_readonly("name", &Kernel::name)
+      .def_property_readonly("dtype",
+                             [](const Kernel& kernel) { return kernel.rounds_to_tf32 ? "tf32" : name_of(kernel.type); })
+      .def_property_readonly("a_is_k_major", [](const Kernel& kernel) { return kernel.major_a == Major::K; })
+      .def_property_readonly("b_is_k_major", [](const Kernel& kernel) { return kernel.major_b == Major::K; })
+      .def_property_readonly("tile", tile_of)
+      .def_readonly("op_class", &Kernel::op_class)
+      .def_readonly("arch", &Kernel::arch)
+      .def_readonly("takes_transposed_copies", &Kernel::takes_transposed_copies)
+      .def_readonly("instruction", &Kernel::instruction)
+      .def_property_readonly("kind", kind_of)
+      .def_property_readonly("results", [](const Kernel& kernel) { return name_of(kernel.results); })
+      .def_readonly("can_split", &Kernel::can_split)
+      .def_readonly("can_slice", &Kernel::can_slice)
+      .def_readonly("sums_rows", &Kernel::sums_rows)
+      .def_readonly("gathers", &Kernel::gathers)
+      .def("runs_on",
+           [](const Kernel& kernel, int capability, int shared_bytes) {
+             const plan::Device device{.capability = capability, .shared_bytes = shared_bytes};
+             return plan::can_run(kernel, device, plan::loaded_target(device, kernels::build_targets()));
+           })
+      .def_readonly("stages", &Kernel::stages)
+      .def_readonly("shared_bytes", &Kernel::shared_bytes);
+  module.def("_kernels", [] { return std::vector(kernels::table().begin(), kernels::table().end()); });
+  module.def("_build_targets", [] {
+    std::vector<std::tuple<int, bool>> targets;
+    for (const plan::Target& target : kernels::build_targets()) targets.emplace_back(target.capability, target.is_ptx);
+    return targets;
+  });
+  module.def("_rates", default_rates);
+  module.def("_estimates", estimates);
+}
+
+}  // namespace warpgemm::ops

@@ -1,0 +1,18 @@
+// The kernel table and the cost model in Python, for `python -m warpgemm info`, the tests and the benchmarks.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <tuple>
+
+#include "warpgemm/plan/kernel.h"
+
+namespace warpgemm::ops {
+
+inline std::tuple<int, int, int> tile_of(const plan::Kernel& kernel) {
+  return {kernel.tile_m, kernel.tile_n, kernel.tile_k};
+}
+
+void bind_table(pybind11::module_& module);
+
+}  // namespace warpgemm::ops
