@@ -29,8 +29,7 @@ class DirectIo {
   WARPGEMM_DEVICE void scale_and_add_bias(Piece& piece, int index) const {
     const Sum alpha = gemm_.alpha.as<Sum>();
     const auto add_one = [&](int i, Sum bias) { piece.values[i] = multiply_add(alpha, piece.values[i], bias); };
-    kIsScaled<Element>&& holds_sums(gemm_.bias) ? read<Sum>(gemm_.bias, index, add_one)
-                                                : read<Result>(gemm_.bias, index, add_one);
+    widens(gemm_.bias) ? read<Sum>(gemm_.bias, index, add_one) : read<Result>(gemm_.bias, index, add_one);
   }
 
   WARPGEMM_DEVICE void add_up_bias(Piece& piece, int index) const {
@@ -50,7 +49,7 @@ class DirectIo {
   // `to` is a member of matrices().
   WARPGEMM_DEVICE const Gemm& matrices() const { return gemm_; }
   WARPGEMM_DEVICE void store(const Piece& piece, int index, const Matrix& to) const {
-    kIsScaled<Element>&& holds_sums(to) ? write<Sum>(to, index, piece) : write<Result>(to, index, piece);
+    widens(to) ? write<Sum>(to, index, piece) : write<Result>(to, index, piece);
   }
 
   WARPGEMM_DEVICE void store_output(const Piece& piece, int index) const {
@@ -62,6 +61,9 @@ class DirectIo {
   static WARPGEMM_DEVICE bool holds_sums(const Matrix& matrix) {
     return std::is_same_v<Result, Sum> || matrix.type == ElementTraits<Sum>::kType;
   }
+
+  // Only beside 8-bit operands can a bias or a pre-activation be wider than the kernel's results.
+  static WARPGEMM_DEVICE bool widens(const Matrix& matrix) { return kIsScaled<Element> && holds_sums(matrix); }
 
   WARPGEMM_DEVICE void add(Piece& piece, int index, const Matrix& source, Sum scale) const {
     const auto add_one = [&](int i, Sum value) { piece.values[i] = multiply_add(scale, value, piece.values[i]); };

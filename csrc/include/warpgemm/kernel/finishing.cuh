@@ -2,35 +2,32 @@
 // no product of ours makes, and for the types and GPUs whose products have only the Linear epilogue.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "warpgemm/arch/control.cuh"
 #include "warpgemm/epilogue/activation.h"
-#include "warpgemm/kernel/launch.cuh"
+#include "warpgemm/kernel/strided_grid.cuh"
 #include "warpgemm/kernel/vector.cuh"
 
 namespace warpgemm::kernel {
 
 // A thread takes one vector of a row at a time.
 template <class Element>
-struct FinishingKernel {
+struct FinishingKernel : StridedGrid {
   using Sum = SumOf<Element>;
   using Math = epilogue::MathFor<Element>;
   using Parameters = Finishing;
-  static constexpr int kThreads = 256, kMinBlocks = sizeof(Element) == 8 ? 1 : 2, kSharedBytes = 0;
+  static constexpr int kMinBlocks = sizeof(Element) == 8 ? 1 : 2;
 
   static cudaError_t launch(const Finishing& problem, const Queue& queue) {
-    const std::int64_t blocks = ceil_div<std::int64_t>(vectors(problem.gemm), kThreads);
-    return kernel::launch<FinishingKernel>(problem, {static_cast<int>(std::min(blocks, kMaxExtent))}, queue);
+    return kernel::launch<FinishingKernel>(problem, grid_for(vectors(problem.gemm)), queue);
   }
 
   static WARPGEMM_DEVICE void run(const Finishing& problem, char* /*shared*/) {
     arch::follow_previous_grid();
     const Gemm& gemm = problem.gemm;
     const int per_row = ceil_div(gemm.n, kVectorElements);
-    const std::int64_t stride = std::int64_t{gridDim.x} * kThreads;
-    for (std::int64_t i = std::int64_t{blockIdx.x} * kThreads + threadIdx.x; i < vectors(gemm); i += stride) {
+    for (std::int64_t i = first_item(); i < vectors(gemm); i += item_stride()) {
       const Position at{0, static_cast<int>(i / per_row), static_cast<int>(i % per_row) * kVectorElements};
       if (gemm.fusion == Fusion::Linear) {
         add_slices(problem, at);

@@ -53,7 +53,7 @@ class HopperGemm {
         (kIsDerivative<Kind> && !stages_epilogue)) {
       return cudaErrorInvalidValue;
     }
-    const int tiles = Order(gemm.output_extent(), 1).count();
+    const int tiles = Order::count_of(gemm.output_extent());
     if (tiles == 0) return cudaSuccess;
 
     const int size = split * Block::kSharers, slices = gemm.batch_slices_k ? gemm.batch : 1;

@@ -1,19 +1,19 @@
 // Copies an operand that a kernel cannot read as it is into one with vector rows.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "warpgemm/arch/control.cuh"
-#include "warpgemm/kernel/launch.cuh"
+#include "warpgemm/kernel/strided_grid.cuh"
 #include "warpgemm/kernel/vector.cuh"
 
 namespace warpgemm::kernel {
 
-// `Bits` is an unsigned integer of the element's size.
+// `Bits` is an unsigned integer of the element's size. The copy's rows must have room for padding, which is set to zero
+// as far as a loader's last vector reaches.
 template <class Bits>
-struct Realign {
-  static constexpr int kThreads = 256, kMinBlocks = 4, kSharedBytes = 0;
+struct Realign : StridedGrid {
+  static constexpr int kMinBlocks = 4;
 
   struct Parameters {
     Matrix from, to;
@@ -21,8 +21,7 @@ struct Realign {
   };
 
   static cudaError_t launch(const Matrix& from, const Matrix& to, Extent extent, const Queue& queue) {
-    const std::int64_t blocks = ceil_div<std::int64_t>(vectors(extent), kThreads);
-    return kernel::launch<Realign>({from, to, extent}, {static_cast<int>(std::min(blocks, kMaxExtent))}, queue);
+    return kernel::launch<Realign>({from, to, extent}, grid_for(vectors(extent)), queue);
   }
 
   // A thread moves one vector of a row. Neighbouring threads follow the source's contiguous dimension.
@@ -30,20 +29,23 @@ struct Realign {
     arch::follow_previous_grid();
     const Extent extent = parameters.extent;
     const bool transposes = parameters.from.row_stride == 1;
-    const int per_row = ceil_div(extent.columns, kVectorElements);
+    const int per_row = padded_columns(extent) / kVectorElements;
     const int inner = transposes ? extent.rows : per_row, outer = transposes ? per_row : extent.rows;
-    const std::int64_t stride = std::int64_t{gridDim.x} * kThreads;
-    for (std::int64_t i = std::int64_t{blockIdx.x} * kThreads + threadIdx.x; i < vectors(extent); i += stride) {
+    for (std::int64_t i = first_item(); i < vectors(extent); i += item_stride()) {
       const auto fast = static_cast<int>(i % inner), slow = static_cast<int>(i / inner % outer);
       const Position at{static_cast<int>(i / inner / outer), transposes ? fast : slow,
                         (transposes ? slow : fast) * kVectorElements};
-      Vector<Bits>::load(parameters.from, at, extent.columns).store(parameters.to, at, extent.columns);
+      Vector<Bits>::load(parameters.from, at, extent.columns).store(parameters.to, at, padded_columns(extent));
     }
   }
 
  private:
+  static WARPGEMM_HOST_DEVICE int padded_columns(Extent extent) {
+    return round_up(extent.columns, sizeof(Bits) == 1 ? kVectorBytes : kVectorElements);
+  }
+
   static WARPGEMM_HOST_DEVICE std::int64_t vectors(Extent extent) {
-    return std::int64_t{extent.batch} * extent.rows * ceil_div(extent.columns, kVectorElements);
+    return std::int64_t{extent.batch} * extent.rows * (padded_columns(extent) / kVectorElements);
   }
 };
 

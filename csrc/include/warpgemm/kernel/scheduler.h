@@ -61,9 +61,8 @@ template <class Tile>
 class TileOrder {
  public:
   TileOrder() = default;
-  TileOrder(Extent output, int band_tiles) : columns_(ceil_div(output.columns, Tile::kN)) {
+  TileOrder(Extent output, int band_tiles) : columns_(ceil_div(output.columns, Tile::kN)), count_(count_of(output)) {
     const unsigned rows = ceil_div(output.rows, Tile::kM);
-    count_ = output.batch * rows * columns_;
     height_ = Divisor(std::min<unsigned>(band_tiles, rows));
     last_height_ = Divisor(rows % height_.value());
     whole_bands_ = rows / height_.value();
@@ -74,9 +73,10 @@ class TileOrder {
   // Whether tile numbers fit an int. They do for any output that fits in memory, unless it is a vast batch of tiny
   // ones.
   static bool can_number(Extent output) {
-    const std::int64_t tiles = std::int64_t{ceil_div(output.rows, Tile::kM)} * ceil_div(output.columns, Tile::kN);
-    return tiles <= kMaxExtent && tiles * output.batch <= kMaxExtent;
+    return of_one_matrix(output) <= kMaxExtent && of_one_matrix(output) * output.batch <= kMaxExtent;
   }
+
+  static int count_of(Extent output) { return static_cast<int>(of_one_matrix(output) * output.batch); }
 
   WARPGEMM_HOST_DEVICE int count() const { return static_cast<int>(count_); }
   WARPGEMM_HOST_DEVICE int band_tiles() const { return static_cast<int>(height_.value()); }
@@ -92,6 +92,10 @@ class TileOrder {
   }
 
  private:
+  static std::int64_t of_one_matrix(Extent output) {
+    return std::int64_t{ceil_div(output.rows, Tile::kM)} * ceil_div(output.columns, Tile::kN);
+  }
+
   unsigned columns_ = 0, count_ = 0, whole_bands_ = 0;
   Divisor per_matrix_, per_band_, height_, last_height_;
 };

@@ -5,32 +5,30 @@
 
 #include <cuda_fp8.h>
 
-#include <algorithm>
 #include <cstdint>
 
 #include "warpgemm/arch/control.cuh"
-#include "warpgemm/kernel/launch.cuh"
+#include "warpgemm/kernel/strided_grid.cuh"
 #include "warpgemm/kernel/vector.cuh"
 
 namespace warpgemm::kernel {
 
 // A thread takes one vector of a dense row at a time.
 template <class Element>
-struct UnpackKernel {
+struct UnpackKernel : StridedGrid {
   using Parameters = Unpacking;
-  static constexpr int kThreads = 256, kMinBlocks = 2, kSharedBytes = 0;
+  static constexpr int kMinBlocks = 2;
 
   static cudaError_t launch(const Unpacking& problem, const Queue& queue) {
-    const std::int64_t blocks = ceil_div<std::int64_t>(std::int64_t{problem.gemm.n} * per_row(problem), kThreads);
-    return kernel::launch<UnpackKernel>(problem, {static_cast<int>(std::min(blocks, kMaxExtent))}, queue);
+    return kernel::launch<UnpackKernel>(problem, grid_for(std::int64_t{problem.gemm.n} * per_row(problem)), queue);
   }
 
   static WARPGEMM_DEVICE void run(const Unpacking& problem, char* /*shared*/) {
     arch::follow_previous_grid();
     const Gemm& gemm = problem.gemm;
     const int vectors = per_row(problem);
-    const std::int64_t stride = std::int64_t{gridDim.x} * kThreads, count = std::int64_t{gemm.n} * vectors;
-    for (std::int64_t i = std::int64_t{blockIdx.x} * kThreads + threadIdx.x; i < count; i += stride) {
+    const std::int64_t count = std::int64_t{gemm.n} * vectors;
+    for (std::int64_t i = first_item(); i < count; i += item_stride()) {
       const Position at{0, static_cast<int>(i / vectors), static_cast<int>(i % vectors) * kVectorElements};
       if (problem.is_reversed) {
         keep(gemm, at, Dense::load(problem.dense, at, gemm.k));
