@@ -34,8 +34,13 @@ HELD_OUT = [
     ([(11008, 4096), (4864, 896), (896, 4864), (1280, 5120), (3072, 1024), (3584, 3584)], [8, 32, 100, 320, 900, 3000])
 ]
 
+# Weight gradients of attention's projections over a training batch, whose few tiles must divide K.
+MANY_ROWS = [(m, n, n) for m in (12000, 40000) for n in (384, 512, 768, 1024, 1280)]
+
 # A candidate estimated at more than this many times the best is not timed.
 PRUNED_BEYOND = 2
+
+WITH_BIAS = "weight and bias gradient"
 
 Choice = tuple[int, int, int]  # a kernel's index, split and slices
 
@@ -45,7 +50,7 @@ def _kernel_like(work: str) -> int:
     """The index of a bf16 kernel that does such work."""
     kind = work if work in ("gated", "derivative", "gated_derivative", *SCHEMES) else "linear"
     kind, dtype = {"fp8": ("scaled", "e4m3"), "int8": ("scaled", "int8")}.get(kind, (kind, "bf16"))
-    wanted = (kind, dtype, "bf16", work != "weight gradient", not work.endswith(("gradient", "derivative")))
+    wanted = (kind, dtype, "bf16", not work.startswith("weight"), not work.endswith(("gradient", "derivative")))
     return [(k.kind, k.dtype, k.results, k.a_is_k_major, k.b_is_k_major) for k in _C._kernels()].index(wanted)
 
 
@@ -62,10 +67,11 @@ class Problem:
     def estimates(self, sm_count: int, rates: dict[str, float]) -> dict[Choice, float]:
         """The planner's cycles for each way to run it."""
         m, n, k = self.m, self.n, self.k
-        size = {"input gradient": (m, k, n), "weight gradient": (n, k, m)}.get(self.work, (m, n, k))
+        size = {"input": (m, k, n), "weight": (n, k, m)}.get(self.work.split()[0], (m, n, k))
         is_activated = self.work.startswith(("gelu", "gated", "derivative"))
         moves_second_matrix = self.work in ("residual", "gelu saving")
-        return _C._estimates(size, _kernel_like(self.work), is_activated, moves_second_matrix, sm_count, rates)
+        epilogue = is_activated, moves_second_matrix, self.work == WITH_BIAS
+        return _C._estimates(size, _kernel_like(self.work), *epilogue, sm_count, rates)
 
 
 def problems() -> Iterator[Problem]:
@@ -75,11 +81,12 @@ def problems() -> Iterator[Problem]:
         for n, k in layers:
             for m in rows:
                 fused = ["gelu", "gelu saving", "gated", "derivative", "gated_derivative"] if n > k else ["residual"]
+                fused.append(WITH_BIAS)
                 for work in ["forward", "input gradient", "weight gradient", *(fused if m in rows[::2] else [])]:
                     yield Problem(work, m, n, k, is_held_out)
                 if m in (rows[1], *rows[::2]):
                     yield from (Problem(scheme, m, n, k, is_held_out) for scheme in SCHEMES)
-    yield from (Problem("weight gradient", *size) for size in LONG + GELU)
+    yield from (Problem(work, *size) for size in LONG + GELU + MANY_ROWS for work in ("weight gradient", WITH_BIAS))
     yield from (Problem(work, *size) for size in GELU for work in ("gelu", "gelu saving", "derivative"))
     yield from (Problem("residual", m, k, n) for m, n, k in GELU + SWIGLU)
     yield from (Problem(work, *size) for size in SWIGLU for work in ("gated", "gated_derivative"))
@@ -121,6 +128,7 @@ def _call(problem: Problem) -> tuple[Callable[..., Tensor], list[tuple[int, ...]
         "forward": (ops.linear, [(m, k), (n, k)]),
         "input gradient": (ops.gemm, [(m, n), (n, k)]),
         "weight gradient": (lambda dy, x: ops.gemm(dy.T, x), [(m, n), (m, k)]),
+        WITH_BIAS: (lambda dy, x: ops._gemm_summing(dy.T, x.T, *[None] * 3, 1, 1, 0, bf16, -1, -1), [(m, n), (m, k)]),
         "gelu": (partial(ops.linear, activation="gelu"), [(m, k), (n, k), (n,)]),
         "gelu saving": (
             lambda x, w, b: ops._gemm_saving(x, w, None, b, None, 1, 1, gelu, bf16, -1, -1),

@@ -7,6 +7,7 @@ import torch
 from oracle import gpu_kernels, layer, profiled
 
 import warpgemm as wg
+from benchmarks import sweep
 from buildsupport import targets
 from warpgemm import _C
 
@@ -96,6 +97,21 @@ def test_tiles_grow_with_the_problem_and_fill_the_gpu():
     assert plan(4096, 4096, 14336).tile[:2] == (128, 256)
     assert plan(4096, 768, 3072).tile[:2] == (128, 192)  # 128 tiles: one wave
     assert plan(16384, 3072, 768, activation="gelu").kernel.endswith("turns")
+
+
+def best(work, *size):
+    cycles = sweep.Problem(work, *size).estimates(132, _C._rates())
+    index, split, slices = min(cycles, key=cycles.get)
+    return _C._kernels()[index], split, slices
+
+
+def test_clusters_of_four_are_chosen_only_where_they_cost_no_further_wave():
+    assert "_1x4_" in best("sparse", 768, 10240, 4096)[0].name  # 240 tiles
+    assert "_1x2_" in best("sparse", 768, 11264, 4096)[0].name  # 264
+
+
+def test_a_long_weight_gradient_is_sliced_with_its_bias_too():
+    assert best(sweep.WITH_BIAS, 40000, 768, 768)[2] > 1
 
 
 def divides_k(*size, **request):

@@ -83,6 +83,7 @@ def _estimates(
     like: int,
     is_activated: bool,
     moves_second_matrix: bool,
+    sums_rows: bool,
     sm_count: int,
     rates: dict[str, float],
     /,

@@ -45,8 +45,7 @@ struct Shared64x96   : Shared<Shape< 64,  96>, 10, 32, 3> {};
 struct Shared64x64   : Shared<Shape< 64,  64>, 12, 32, 4> {};
 
 // For one wave of a narrow output, whose small tiles would be bound by L2 without a pair to share A.
-struct Shared64x128Pair : Shared<Shape<64, 128, 2>, 4, 64, 2, Shape<1, 2>> {};
-struct Shared64x96Pair  : Shared<Shape<64,  96, 2>, 5, 32, 3, Shape<1, 2>> {};
+struct Shared64x96Pair : Shared<Shape<64, 96, 2>, 5, 32, 3, Shape<1, 2>> {};
 
 // For few rows: they stream the weight. A step takes 190 cycles however small it is, so theirs are twice as deep.
 struct Shared64x32 : Shared<Shape<64, 32, 2>, 8, 32, 2> {};
@@ -59,6 +58,8 @@ struct Derivative128x192     : Turns<Shape<128, 192>, 4, 32, 8, Shape<1, 2>> {};
 struct Derivative128x128     : Turns<Shape<128, 128>, 5, 64, 4> {};
 
 // A packed weight's rows are wgmma's 64, so here it is N that divides among the warpgroups, and M that can be 16.
+// Clusters of four read the least from L2, but leave some SMs idle: they win where that costs no further wave.
+struct Sparse256x128Quad : Shared<Shape<256, 128>,    5, 32, 2, Shape<1, 4>> {};
 struct Sparse256x128Pair : Shared<Shape<256, 128>,    5, 32, 2, Shape<1, 2>> {};
 struct Sparse128x128Turns : Turns<Shape<128, 128>,    8, 32, 3, Shape<1, 2>> {};
 struct Sparse256x128     : Shared<Shape<256, 128>,    5, 32, 2> {};

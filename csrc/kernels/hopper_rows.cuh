@@ -41,9 +41,8 @@ template <class Element>
 void add_hopper_forward(Rows& rows) {
   // x @ W.T
   add_hopper<Element, Major::K, Major::K, Fusion::Linear, Shared128x256Pair, Shared128x224Pair, Turns128x192Pair,
-             Turns128x192Deep, Turns128x128, Turns64x192, Shared192x192, Shared128x192, Shared128x160, Shared128x96,
-             Shared128x64, Shared64x128Pair, Shared64x96Pair, Shared64x128, Shared64x96, Shared64x64, Shared64x32,
-             Shared16x32>(rows);
+             Turns128x192Deep, Turns128x128, Shared192x192, Shared128x192, Shared128x160, Shared128x96, Shared128x64,
+             Shared64x96Pair, Shared64x128, Shared64x96, Shared64x64, Shared64x32, Shared16x32>(rows);
   // The same of a transposed x: rare.
   add_hopper<Element, Major::MN, Major::K, Fusion::Linear, Shared128x256Pair, Shared64x128>(rows);
 }
@@ -54,14 +53,14 @@ void add_hopper_backward(Rows& rows) {
   add_hopper<Element, Major::K, Major::MN, Fusion::Linear, Shared128x256Pair, Turns128x192Pair, Turns128x192Deep,
              Turns128x128, Turns64x192, Shared128x192, Shared128x64, Shared64x128, Shared64x64, Shared64x32>(rows);
   // dy.T @ x
-  add_hopper<Element, Major::MN, Major::MN, Fusion::Linear, Shared128x256Pair, Turns128x192Pair, Turns128x192Deep,
-             Turns128x128, Shared192x192, Shared192x96, Shared128x192, Shared64x128, Shared64x64>(rows);
+  add_hopper<Element, Major::MN, Major::MN, Fusion::Linear, Shared128x256Pair, Turns128x192Deep, Turns128x128,
+             Shared192x192, Shared192x96, Shared128x192, Shared64x128, Shared64x64>(rows);
 }
 
 template <class Element>
 void add_hopper_blocks(Rows& rows) {
-  add_hopper<Element, Major::K, Major::K, Fusion::Gated, Turns128x192Pair, Turns128x128, Shared128x128, Shared64x128,
-             Shared64x64, Shared16x64>(rows);
+  add_hopper<Element, Major::K, Major::K, Fusion::Gated, Turns128x192Pair, Turns128x128, Shared64x128, Shared64x64,
+             Shared16x64>(rows);
   // Unpacking fp16 takes registers that the wide pieces need.
   using Largest = std::conditional_t<std::is_same_v<Element, BFloat16>, WideDerivative128x192, Derivative128x192>;
   add_hopper<Element, Major::K, Major::MN, Fusion::Derivative, Largest, Derivative128x128, Shared64x64>(rows);
@@ -76,8 +75,8 @@ void add_hopper_linear(Rows& rows) {
 
 template <class Half>
 void add_hopper_sparse(Rows& rows) {
-  add_hopper_linear<Packed<Packing::Sparse, Half>, Sparse256x128Pair, Sparse128x128Turns, Sparse256x128, Packed128x128,
-                    Packed64x128, Packed64x64, Packed16x64>(rows);
+  add_hopper_linear<Packed<Packing::Sparse, Half>, Sparse256x128Quad, Sparse256x128Pair, Sparse128x128Turns,
+                    Sparse256x128, Packed128x128, Packed64x128, Packed64x64, Packed16x64>(rows);
 }
 
 template <class Half>
@@ -90,8 +89,8 @@ void add_hopper_integer_weights(Rows& rows) {
 
 template <class Half>
 void add_hopper_scaled(Rows& rows) {
-  add_hopper_linear<Scaled<Float8E4M3, Half>, Float256x128Pair, Shared128x160, Shared128x128, Shared128x64, Shared64x64,
-                    Shared16x64, Shared16x32>(rows);
+  add_hopper_linear<Scaled<Float8E4M3, Half>, Float256x128Pair, Shared128x160, Shared128x128, Shared128x64, Shared16x64,
+                    Shared16x32>(rows);
   add_hopper_linear<Scaled<Float8E5M2, Half>, Float256x128Pair, Shared128x64>(rows);
   add_hopper_linear<Scaled<std::int8_t, Half>, Scaled128x256Pair, Scaled128x128, Shared128x64, Shared64x64,
                     Shared16x32>(rows);

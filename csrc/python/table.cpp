@@ -35,7 +35,7 @@ std::string_view kind_of(const Kernel& kernel) {
 // The cycles that the planner estimates, with these rates, for each way to run an aligned product on Hopper: one of the
 // kind, types and layouts of the kernel with index `like`.
 std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, std::size_t like, bool is_activated,
-                                   bool moves_second_matrix, int sm_count, const NamedRates& rates) {
+                                   bool moves_second_matrix, bool sums_rows, int sm_count, const NamedRates& rates) {
   static constexpr plan::Target kBuild{.capability = arch::Sm90::kMinCapability, .is_ptx = false};
   plan::Machine machine{
       .device = {.capability = kBuild.capability, .sm_count = sm_count, .shared_bytes = arch::Sm90::kSharedBytes},
@@ -61,6 +61,7 @@ std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, std::s
                   .output = {.type = kind.results},
                   .activation = is_activated ? Activation::Gelu : Activation::None,
                   .fusion = kind.fusion,
+                  .row_sums = optional(sums_rows),
                   .packing = kind.packing,
                   .a_scale = optional(kind.is_scaled()),
                   .scaled_type = kind.results};

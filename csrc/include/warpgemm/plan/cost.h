@@ -11,6 +11,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "warpgemm/arch/tags.h"
 #include "warpgemm/core/problem.h"
 #include "warpgemm/kernel/manner.h"
 #include "warpgemm/plan/device.h"
@@ -57,7 +58,8 @@ class CostModel {
     const std::int64_t blocks = std::max<std::int64_t>(tile_count(kernel, gemm_) * parts, 1);
     const int steps = ceil_div(gemm_.pairs() * ceil_div(gemm_.k, kernel.tile_k), parts);
     const double filled = static_cast<double>(blocks) / sms_;
-    const double waves = std::ceil(filled);
+    const int usable = std::max(arch::sms_in_clusters(sms_, kernel.cluster_size()), 1);
+    const double waves = std::ceil(static_cast<double>(blocks) / usable);
 
     const kernel::Work work{.tile_m = kernel.tile_m,
                             .tile_n = kernel.tile_n,
@@ -129,8 +131,9 @@ class CostModel {
 
     const double products = 1.0 * kernel.tile_n * kernel.tile_k / kernel.rate;  // for each row
     const double busy = std::min(static_cast<double>(blocks) / sms_, 1.0);
-    // Neighbours share nothing in a split, and fall out of step where only some of them sum rows.
-    const bool is_alone = division.split > 1 || (gemm_.row_sums && kernel.sums_rows && kernel.cluster_size() == 1);
+    // Neighbours share nothing in a split. Over a whole K, they fall out of step where only some of them sum rows.
+    const bool sums_rows = gemm_.row_sums && kernel.sums_rows;
+    const bool is_alone = division.split > 1 || (sums_rows && kernel.cluster_size() == 1 && division.slices == 1);
     double fetching =
         busy * (is_alone ? (a_bytes + b_bytes) / rates_.l2_alone : (a_bytes / rates_.l2_a) + (b_bytes / rates_.l2_b));
     if (kernel.loop == MainLoop::Multistage) {

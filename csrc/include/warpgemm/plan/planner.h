@@ -158,7 +158,9 @@ bool each_plan(const Gemm& gemm, const Machine& machine, const Request& request,
     }
 
     Plan plan{.outcome = Outcome::Kernel, .kernel = &kernel};
-    double other_passes = gemm.row_sums && !kernel.sums_rows ? cost.pass(operand_bytes(gemm.a, gemm.a_extent())) : 0;
+    double other_passes = gemm.row_sums && !kernel.sums_rows
+                              ? machine.rates.summing * cost.pass(operand_bytes(gemm.a, gemm.a_extent()))
+                              : 0;
     for (std::size_t i = 0; i < access.size(); ++i) {
       const Operand& operand = kOperands.at(i);
       const Matrix& matrix = gemm.*operand.matrix;

@@ -40,6 +40,7 @@ struct Rates {
   // Factors.
   double in_order = 3.32;       // L2's gain where blocks take their SMs in order, and share the larger operand
   double drift = 0.0645;        // L2's loss each time that the waves double, as neighbours fall out of step
+  double summing = 2.5;         // on the passes that sum rows for a kernel that cannot
   double lone = 1.74;           // on work in registers, for a block's only warpgroup
   double thin = 0.316;          // memory's loss where only half of the SMs read
   double split_memory = 0.083;  // memory's loss for each further block of a split
@@ -76,6 +77,7 @@ inline constexpr std::array kRateNames = {
     RateName{"memory", &Rates::memory},
     RateName{"in_order", &Rates::in_order},
     RateName{"drift", &Rates::drift},
+    RateName{"summing", &Rates::summing},
     RateName{"lone", &Rates::lone},
     RateName{"thin", &Rates::thin},
     RateName{"split_memory", &Rates::split_memory},
