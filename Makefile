@@ -13,12 +13,14 @@ endif
 # Asked once, when first needed: by then the environment exists.
 TOOLKIT = $(eval TOOLKIT := $$(shell "$(PYTHON)" buildsupport/toolkit.py))$(TOOLKIT)
 SOURCES = $(shell find csrc tests examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu')
-NATIVE_TESTS := $(patsubst %.cu,build/tests/%,$(notdir $(wildcard tests/native/*.cu examples/*.cu)))
+# The last four are built only where there is a GPU to run them.
+NATIVE_TESTS := host own_epilogue $(if $(wildcard /dev/nvidiactl /dev/dxg),families guarded_allocator stress wmma)
+NATIVE_TESTS := $(addprefix build/tests/,$(NATIVE_TESTS))
 HEADERS := $(shell find csrc/include csrc/kernels -name '*.h' -o -name '*.cuh')
 SANITIZERS := memcheck racecheck synccheck initcheck
 PACKAGE_CHECKS := check-wheel check-sdist check-git
 
-.PHONY: demo test sanitize $(SANITIZERS) bench lint release-check $(PACKAGE_CHECKS) check-architectures build clean
+.PHONY: demo test sanitize $(SANITIZERS) bench lint release-check $(PACKAGE_CHECKS) check-architectures toolkit build clean
 .DELETE_ON_ERROR:
 
 demo: build
@@ -28,20 +30,24 @@ test: build $(NATIVE_TESTS)
 	"$(PYTHON)" -m pytest $(ARGS)
 
 # Without the caching allocator, each tensor is an allocation whose bounds the tools know. initcheck must see PyTorch's
-# kernels too, since they write our inputs.
+# kernels too, since they write our inputs. It does not see TMA's stores, and would report each read of their results.
 sanitize: $(SANITIZERS)
+memcheck racecheck synccheck: KERNELS = --kernel-name kns=warpgemm
+initcheck: CASES = -m "not stores_by_tma"
 $(SANITIZERS): build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 PATH="$(TOOLKIT)/bin:$$PATH" compute-sanitizer --tool $@ --error-exitcode 1 \
-	  $(if $(filter initcheck,$@),,--kernel-name kns=warpgemm) "$(PYTHON)" -m pytest tests/test_each_family.py $(ARGS)
+	  $(KERNELS) "$(PYTHON)" -m pytest tests/test_each_family.py $(CASES) $(ARGS)
 
 bench: build
 	"$(PYTHON)" -m benchmarks $(ARGS)
 
-build: $(ENVIRONMENT)
+toolkit: $(ENVIRONMENT)
 	@"$(PYTHON)" buildsupport/toolkit.py $(INSTALL_NVCC)
+
+build: toolkit
 	"$(PYTHON)" setup.py --quiet build_ext --inplace
 
-lint: $(LINTERS)
+lint: toolkit $(LINTERS)
 	"$(PYTHON)" -m ruff check .
 	"$(PYTHON)" -m ruff format --check .
 	"$(PYTHON)" -m mypy
@@ -71,7 +77,7 @@ NUMBER = $(lastword $(subst _, ,$*))
 PTX_TOOLKIT = $(if $(filter $(OLD),$(NUMBER)),$(OLD_TOOLKIT),$(TOOLKIT))
 
 .SECONDEXPANSION:
-build/ptx/%: tests/native/$$(firstword $$(subst _, ,$$*)).cu $(HEADERS) | $(ENVIRONMENT)
+build/ptx/%: tests/native/$$(firstword $$(subst _, ,$$*)).cu $(HEADERS) | toolkit
 	@mkdir -p $(@D)
 	"$(PTX_TOOLKIT)/bin/nvcc" -std=c++20 -O1 -Wno-deprecated-gpu-targets -gencode=arch=compute_$(NUMBER),code=compute_$(NUMBER) \
 	  -Icsrc -Icsrc/include -L"$(PTX_TOOLKIT)/lib" $< -o $@
@@ -84,7 +90,7 @@ $(PACKAGE_CHECKS): check-%: $(ENVIRONMENT)
 check-git: $(NATIVE_TESTS)
 
 # Its last step needs a GPU.
-check-architectures: $(PTX_TESTS)
+check-architectures: toolkit $(PTX_TESTS)
 	TORCH_CUDA_ARCH_LIST="7.5 8.0 8.6 8.9 9.0 10.0 12.0+PTX" "$(PYTHON)" setup.py --quiet build_ext \
 	  --build-temp build/release/temp --build-lib build/release
 	for program in $(PTX_TESTS); do $$program || exit; done

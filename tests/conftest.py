@@ -6,6 +6,7 @@ import os
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Inductor's worker pool can hold up the exit for five minutes
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # scalar CPU code compiles far sooner, and needs no trial programs
 
 import pytest
 import torch

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from buildsupport import targets
 from warpgemm import _C
 
 PROGRAMS = Path(__file__).parents[1] / "build" / "tests"
+LIBRARY = Path(_C.__file__).with_name("libwarpgemm.so")
+PRODUCT = "(Hopper|Multistage)Gemm"
 
 
 def run(*command):
@@ -36,35 +39,43 @@ def test_a_bad_list_is_named():
         targets.choose("sm_90")
 
 
-def dump(option):
-    """cuobjdump's text for each (architecture, kernel). Triton, which torch installs, brings the program."""
+def cuobjdump(*arguments, cwd=None):
+    """Triton, which torch installs, brings the program."""
     tools = Path(find_spec("triton").origin).parent / "backends" / "nvidia" / "bin"
-    command = [tools / "cuobjdump", option, Path(_C.__file__).with_name("libwarpgemm.so")]
-    text = subprocess.run(command, env={"PATH": str(tools)}, capture_output=True, text=True, check=True).stdout
-    return {
-        (re.match(r"\w+", part)[0], re.search(r"\w+", function)[0]): function.partition("\n")[2]
-        for part in text.split("arch = ")[1:]
-        for function in part.split("Function")[1:]
-    }
+    command = [tools / "cuobjdump", *arguments]
+    return subprocess.run(command, cwd=cwd, env={"PATH": str(tools)}, capture_output=True, text=True, check=True).stdout
 
 
-def built(predicate):
-    count = sum(predicate(capability) and not is_ptx for capability, is_ptx in _C._build_targets())
-    return count or pytest.skip("this build has no such machine code")
+def functions(text):
+    return [(re.search(r"\w+", part)[0], part.partition("\n")[2]) for part in text.split("Function")[1:]]
 
 
-def rows(instruction):
-    return sum(kernel.instruction in instruction.split() for kernel in _C._kernels())
+@cache
+def disassembled(cubin):
+    return functions(cuobjdump("-sass", cubin))
 
 
 @pytest.fixture(scope="module")
-def sass():
-    return dump("-sass")
+def cubins(tmp_path_factory):
+    """One for each source file."""
+    if (90, False) not in _C._build_targets():
+        pytest.skip("this build has no machine code for Sm90")
+    folder = tmp_path_factory.mktemp("cubins")
+    cuobjdump("-xelf", "sm_90", LIBRARY, cwd=folder)
+    return list(folder.iterdir())
+
+
+@pytest.fixture(params=["bfloat16", pytest.param("", id="all", marks=pytest.mark.exhaustive)])
+def sass(request, cubins):
+    """Of the products in the files that hold this type."""
+    chosen = [cubin for cubin in cubins if request.param.encode() in cubin.read_bytes()]
+    products = {name: code for cubin in chosen for name, code in disassembled(cubin) if re.search(PRODUCT, name)}
+    assert request.param or len(products) == len(_C._kernels())
+    return products
 
 
 def test_hopper_kernels_hold_wgmma_that_is_not_serialised(sass):
-    kernels = {name: code for (arch, name), code in sass.items() if arch == "sm_90a" and "HopperGemm" in name}
-    assert len(kernels) == built(lambda capability: capability == 90) * rows("wgmma wgmma.sp")
+    kernels = {name: code for name, code in sass.items() if "HopperGemm" in name}
     for name, code in kernels.items():
         products = re.findall(r"[HIQ]GMMA.*", code)
         is_sparse = "PackingE1" in name
@@ -90,8 +101,8 @@ def test_hopper_kernels_hold_wgmma_that_is_not_serialised(sass):
     ],
 )
 def test_multistage_kernels_hold_their_instruction(sass, instruction, policy, words):
-    kernels = {name: code for (arch, name), code in sass.items() if arch == "sm_90a" and re.search(policy, name)}
-    assert len(kernels) == built(lambda capability: capability == 90) * rows(instruction)
+    kernels = {name: code for name, code in sass.items() if re.search(policy, name)}
+    assert kernels
     for name, code in kernels.items():
         assert len(re.findall(words, code)) >= (8 if "PackingE1" in name else 16), name
         assert bool(re.search("[HID]MMA", code)) == (instruction != "fma"), name
@@ -99,9 +110,9 @@ def test_multistage_kernels_hold_their_instruction(sass, instruction, policy, wo
 
 
 def test_no_kernel_spills():
-    stacks = {key: int(re.search(r"STACK:(\d+)", usage)[1]) for key, usage in dump("-res-usage").items()}
+    stacks = [(name, re.search(r"STACK:(\d+)", text)[1]) for name, text in functions(cuobjdump("-res-usage", LIBRARY))]
     assert len(stacks) > len(_C._kernels())
-    assert [key for key, size in stacks.items() if size > 0] == []
+    assert [name for name, size in stacks if size != "0"] == []
 
 
 def host_tests():

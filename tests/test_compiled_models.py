@@ -23,7 +23,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("training", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 @pytest.mark.parametrize("family", ["llama", "gemma", "phi3", "gpt2", "bert", "clip", "flan-t5", "timm", "sequential"])
 def test_a_step_compiles_whole_and_stays_fused(family, training):
     model, x = build(family)
@@ -64,7 +64,7 @@ def test_blocks_that_are_compiled_one_by_one_share_their_code():
         assert torch.equal(torch.compile(second, backend="aot_eager", fullgraph=True)(x), second(x))
 
 
-@pytest.mark.parametrize("family", ["llama", "bert"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("bert", marks=pytest.mark.exhaustive)])
 def test_one_graph_serves_every_batch_and_length(device, family):
     model, x = build(family, device)
     compiled = torch.compile(wg.convert(model, force=True), backend="aot_eager", fullgraph=True, dynamic=True)

@@ -40,7 +40,9 @@ def test_it_matches_a_single_process(verdicts, case):
         assert of_rank[case] == "passed", of_rank[case]
 
 
-@pytest.mark.parametrize("how", ["ddp", "fsdp", "tensor"])
+@pytest.mark.parametrize(
+    "how", ["tensor", *(pytest.param(how, marks=pytest.mark.exhaustive) for how in ("ddp", "fsdp"))]
+)
 def test_the_example_learns(device, how):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     run = torchrun(

@@ -1,6 +1,7 @@
 """A short run of each family of kernels, and of each pass between products. `make sanitize` runs this file."""
 
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -24,13 +25,22 @@ def family_of(kernel):
 MEMBERS = {family_of(kernel): kernel.name for kernel in _C._kernels()}.values()
 
 
-@pytest.mark.parametrize("index", kernel_params(lambda kernel: kernel.name in MEMBERS))
-def test_a_product(index):
+def products():
+    for member in kernel_params(lambda kernel: kernel.name in MEMBERS):
+        kernel = _C._kernels()[member.values[0]]
+        for edges in ("aligned", "unaligned"):
+            is_staged = edges == "aligned" or kernel.kind.endswith("derivative")
+            by_tma = is_staged and kernel.instruction.startswith("wgmma") and kernel.results in ("fp16", "bf16")
+            marks = [*member.marks, *[pytest.mark.stores_by_tma] * by_tma]
+            yield pytest.param(*member.values, edges == "aligned", id=f"{member.id}-{edges}", marks=marks)
+
+
+@pytest.mark.parametrize(("index", "is_aligned"), list(products()))
+def test_a_product(index, is_aligned):
     with wg.leave_sms_free(torch.cuda.get_device_properties().multi_processor_count - 4):  # a block takes several tiles
-        check_kernel(index)
-        check_kernel(index, is_aligned=False)
+        check_kernel(index, is_aligned)
     if _C._kernels()[index].can_split:
-        check_kernel(index, split=3)
+        check_kernel(index, is_aligned, split=3)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -63,5 +73,6 @@ def test_a_blocks_passes(block):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_quantizing_and_unpacking(scheme, k):
     packed, (x, *_) = packed_layer(scheme, 24, k, "cuda"), layer(5, 24, k, "cuda")
-    packed(x.requires_grad_()).sum().backward()
+    with wg.use_arch(wg.Arch.Sm89) if torch.cuda.get_device_capability() == (9, 0) else nullcontext():  # without TMA
+        packed(x.requires_grad_()).sum().backward()
     assert relative_error(x.grad, exact_weight(packed).sum(0).expand_as(x)) < 0.006

@@ -22,7 +22,7 @@ def nvcc(source, capability, output, *flags):
     return run(program, "-std=c++20", f"-arch=sm_{capability}", "-cubin", *includes, *flags, source, "-o", output)
 
 
-@pytest.mark.parametrize("capability", [75, 80, 89, 120])
+@pytest.mark.parametrize("capability", [75, 80, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (89, 120))])
 def test_a_kernel_of_each_family_compiles_without_spills(tmp_path, capability):
     result = nvcc(ROOT / "tests/native/families.cu", capability, tmp_path / "out", "-DONE_OF_EACH", "-Xptxas=-v")
     assert result.returncode == 0, result.stderr
