@@ -13,7 +13,6 @@ from warpgemm import _C
 
 PROGRAMS = Path(__file__).parents[1] / "build" / "tests"
 LIBRARY = Path(_C.__file__).with_name("libwarpgemm.so")
-PRODUCT = "(Hopper|Multistage)Gemm"
 
 
 def run(*command):
@@ -67,15 +66,21 @@ def cubins(tmp_path_factory):
 
 @pytest.fixture(params=["bfloat16", pytest.param("", id="all", marks=pytest.mark.exhaustive)])
 def sass(request, cubins):
-    """Of the products in the files that hold this type."""
+    """Gives the code of the products whose names match, with those results: one for each such row of the table."""
     chosen = [cubin for cubin in cubins if request.param.encode() in cubin.read_bytes()]
-    products = {name: code for cubin in chosen for name, code in disassembled(cubin) if re.search(PRODUCT, name)}
-    assert request.param or len(products) == len(_C._kernels())
-    return products
+    code = dict(function for cubin in chosen for function in disassembled(cubin))
+    rows = [kernel for kernel in _C._kernels() if not request.param or kernel.results == "bf16"]
+
+    def of(pattern, instructions):
+        kernels = {name: text for name, text in code.items() if re.search(pattern, name) and request.param in name}
+        assert len(kernels) == sum(row.instruction in instructions.split() for row in rows) > 0
+        return kernels
+
+    return of
 
 
 def test_hopper_kernels_hold_wgmma_that_is_not_serialised(sass):
-    kernels = {name: code for name, code in sass.items() if "HopperGemm" in name}
+    kernels = sass("HopperGemm", "wgmma wgmma.sp")
     for name, code in kernels.items():
         products = re.findall(r"[HIQ]GMMA.*", code)
         is_sparse = "PackingE1" in name
@@ -101,9 +106,7 @@ def test_hopper_kernels_hold_wgmma_that_is_not_serialised(sass):
     ],
 )
 def test_multistage_kernels_hold_their_instruction(sass, instruction, policy, words):
-    kernels = {name: code for name, code in sass.items() if re.search(policy, name)}
-    assert kernels
-    for name, code in kernels.items():
+    for name, code in sass(policy, instruction).items():
         assert len(re.findall(words, code)) >= (8 if "PackingE1" in name else 16), name
         assert bool(re.search("[HID]MMA", code)) == (instruction != "fma"), name
         assert "LDGSTS" in code or "Gather" in name, name
@@ -130,7 +133,7 @@ def test_layers_on_the_host(name):
 def test_the_pipeline_gives_exact_bits_with_every_role_delayed():
     result = run(PROGRAMS / "stress")
     assert result.returncode == 0, result.stdout
-    assert len(re.findall(r"\d{3,} runs, 0 wrong", result.stdout)) == 13
+    assert len(re.findall(r"\d{3,} runs, 0 wrong", result.stdout)) == 14
 
 
 @pytest.mark.gpu

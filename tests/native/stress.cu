@@ -248,7 +248,7 @@ int main(int count, char** arguments) {
                        STRESS(Shared128x64, K, K, Linear) + STRESS(Shared16x32, K, K, Linear) +
                        STRESS(Turns128x128, K, K, Gated) + STRESS(Shared64x64, K, K, Gated) +
                        STRESS(Derivative128x128, K, MN, Derivative) + STRESS(Shared64x64, K, MN, GatedDerivative) +
-                       STRESS_PACKED(Sparse256x128Quad, Sparse) + STRESS_PACKED(Packed128x128, Sparse) +
-                       STRESS_PACKED(Packed64x128, Int8);
+                       STRESS_PACKED(Sparse256x128Quad, Sparse) + STRESS_PACKED(Sparse256x128Pair, Sparse) +
+                       STRESS_PACKED(Packed128x128, Sparse) + STRESS_PACKED(Packed64x128, Int8);
   return failures == 0 ? 0 : 1;
 }
