@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from kernel_runner import DTYPE_CODES
+from kernel_runner import DTYPE_CODES, forced
 from oracle import assert_within
 from packed import SCHEMES, expect_layer, packed_layer
 
 import warpgemm as wg
+from warpgemm import _C
 
 pytestmark = pytest.mark.gpu
 
@@ -16,8 +17,8 @@ each_loop = pytest.mark.parametrize("arch", [-1, wg.Arch.Sm80], ids=["native", "
 @pytest.fixture(autouse=True)
 def room():
     torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 32 * 2**30:
-        pytest.skip("needs 32 GiB of free GPU memory")
+    if torch.cuda.mem_get_info()[0] < 36 * 2**30:
+        pytest.skip("needs 36 GiB of free GPU memory")
     yield
     torch.cuda.empty_cache()
 
@@ -71,6 +72,20 @@ def test_a_block_with_more_than_2_to_the_31_hidden_values(arch):
 def test_a_batch_above_65535(arch):
     a, b = integers(70000, 5, 16), integers(70000, 8, 16)
     assert torch.equal(product(a, b, arch).float(), a.float() @ b.float().mT)
+
+
+@pytest.mark.hopper
+def test_tiles_past_the_limit_are_refused():
+    """Two tiles for each of 2^30 matrices. The kernel with the fewest rows keeps the output within memory."""
+    kernels = _C._kernels()
+    dense = [i for i, kernel in enumerate(kernels) if (kernel.dtype, kernel.kind) == ("bf16", "linear")]
+    along_k = [i for i in dense if kernels[i].a_is_k_major and kernels[i].b_is_k_major]
+    index = min(along_k, key=lambda i: kernels[i].tile[0])
+    a, b = integers(1, kernels[index].tile[0] + 1, 16), integers(1, 1, 16)
+    with forced(index):
+        with pytest.raises(ValueError, match="2147483648 tiles, but the limit is 2147482624"):
+            product(a.expand(2**30, -1, -1), b.expand(2**30, -1, -1), -1)
+        assert torch.equal(product(a, b, -1).float(), a.float() @ b.float().mT)
 
 
 @pytest.mark.parametrize(("n", "k"), [(8, 144), (136, 16)])

@@ -1,7 +1,6 @@
 // Binds the kernel table and the cost model. It needs none of PyTorch.
 #include "python/table.h"
 
-#include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 
 #include <map>

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "folding.h"
 #include "kernels/table.h"
 #include "warpgemm/plan/explain.h"
 
@@ -82,6 +83,7 @@ plan::Plan Gpu::plan(const Gemm& gemm, plan::Request request) const {
   const plan::Plan chosen = plan::choose(gemm, machine, with_tf32_setting(request, gemm));
   TORCH_CHECK_VALUE(chosen.outcome != plan::Outcome::Refused || (gemm.fusion != Fusion::Linear && only.index < 0),
                     "warpgemm: ", plan::explain(chosen, gemm, machine, request).reason);
+  if (chosen.kernel != nullptr) checked_extent(plan::tile_count(*chosen.kernel, gemm), "tiles");
   return chosen;
 }
 

@@ -24,8 +24,8 @@ class Gpu {
 
   [[nodiscard]] Tensor allocate(c10::IntArrayRef sizes, at::ScalarType dtype) const;
 
-  // Raises if the request is refused. A product with another epilogue than Linear is never refused, since its caller
-  // has another way.
+  // Raises if the request is refused, or if there are too many tiles to number. A product with another epilogue than
+  // Linear is never refused, since its caller has another way.
   [[nodiscard]] plan::Plan plan(const Gemm& gemm, plan::Request request) const;
 
   // With whatever copies before, and passes after, the plan needs.
