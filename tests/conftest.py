@@ -1,6 +1,8 @@
 """Runs a test on each device, and skips what needs a GPU where there is none."""
 
 import os
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 # The compile caches do not notice a changed backward in C++.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
@@ -8,6 +10,7 @@ os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Inductor's worker pool can hold up the exit for five minutes
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # scalar CPU code compiles far sooner, and needs no trial programs
 
+import guards
 import pytest
 import torch
 from kernel_runner import Runner
@@ -34,6 +37,13 @@ def device(request):
 @pytest.fixture
 def run(request):
     return Runner(request.param)
+
+
+@pytest.fixture(scope="module")
+def guarded():
+    """A process of its own, since PyTorch's allocator can be replaced only before its first use."""
+    with ProcessPoolExecutor(1, get_context("spawn"), initializer=guards.install) as process:
+        yield process
 
 
 @pytest.fixture(autouse=True)

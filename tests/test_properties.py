@@ -2,8 +2,6 @@
 
 import contextlib
 import random
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 import guards
 import pytest
@@ -77,13 +75,6 @@ def check(seed, device, largest):
 def check_on_the_gpu(seeds):
     for seed in seeds:
         check(seed, "cuda", 1500)
-
-
-@pytest.fixture(scope="module")
-def guarded():
-    """A process of its own, since PyTorch's allocator can be replaced only before its first use."""
-    with ProcessPoolExecutor(1, get_context("spawn"), initializer=guards.install) as process:
-        yield process
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))

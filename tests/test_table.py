@@ -1,8 +1,10 @@
 """No kernel of the table goes untested."""
 
+import guards
 import packed_runner
 import pytest
-from kernel_runner import DENSE_KINDS
+import torch
+from kernel_runner import DENSE_KINDS, kernel_params
 from oracle import gpu_kernels, profiled
 from table import check_kernel
 
@@ -21,3 +23,20 @@ def test_the_profiler_sees_each_row_launch_a_kernel_of_its_own():
             check_kernel(index)
     products = [name for name in gpu_kernels(events) if "warpgemm::" in name and "Gemm<" in name]
     assert len(set(products)) == len(products) == len(_C._kernels())
+
+
+def damage_from_kernel(index):
+    """An element that the kernel leaves unwritten is NaN, which fails the comparison with float64."""
+    torch.manual_seed(0)
+    guards.take_damage()
+    check_kernel(index)
+    check_kernel(index, is_aligned=False)
+    if _C._kernels()[index].can_split:
+        check_kernel(index, split=3)
+    return guards.take_damage()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("index", kernel_params(lambda kernel: True))
+def test_each_kernel_writes_all_of_its_results_and_nothing_around_them(guarded, index):
+    assert guarded.submit(damage_from_kernel, index).result() == 0
