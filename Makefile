@@ -11,10 +11,10 @@ INSTALL_NVCC := --install
 endif
 
 # Asked once, when first needed: by then the environment exists.
-TOOLKIT = $(eval TOOLKIT := $$(shell "$(PYTHON)" buildsupport/toolkit.py))$(TOOLKIT)
+TOOLKIT = $(eval TOOLKIT := $$(shell "$(PYTHON)" -m buildsupport.toolkit))$(TOOLKIT)
 SOURCES = $(shell find csrc tests examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu')
-# The last four are built only where there is a GPU to run them.
-NATIVE_TESTS := host own_epilogue $(if $(wildcard /dev/nvidiactl /dev/dxg),families guarded_allocator stress wmma)
+# GPU test programs are built only on a machine with a GPU.
+NATIVE_TESTS := host own_epilogue $(if $(wildcard /dev/nvidiactl /dev/dxg),families guarded_allocator stress tensor_map two_files wmma)
 NATIVE_TESTS := $(addprefix build/tests/,$(NATIVE_TESTS))
 HEADERS := $(shell find csrc/include csrc/kernels -name '*.h' -o -name '*.cuh')
 SANITIZERS := memcheck racecheck synccheck initcheck
@@ -42,7 +42,7 @@ bench: build
 	"$(PYTHON)" -m benchmarks $(ARGS)
 
 toolkit: $(ENVIRONMENT)
-	@"$(PYTHON)" buildsupport/toolkit.py $(INSTALL_NVCC)
+	@"$(PYTHON)" -m buildsupport.toolkit $(INSTALL_NVCC)
 
 build: toolkit
 	"$(PYTHON)" setup.py --quiet build_ext --inplace
@@ -57,16 +57,20 @@ lint: toolkit $(LINTERS)
 clean:
 	rm -rf build warpgemm/*.so warpgemm/_built_for.txt
 
-# Torch-free programs. Only the stress test needs Hopper: for the others, the driver compiles PTX for any later GPU.
+# Torch-free programs. Two need Hopper; for the others, the driver compiles PTX for any later GPU.
 CODE = 'arch=compute_80,code=[sm_80,compute_80]'
-build/tests/stress: CODE = arch=compute_90a,code=sm_90a
+build/tests/stress build/tests/tensor_map: CODE = arch=compute_90a,code=sm_90a
 build/tests/families: CODE += -DONE_OF_EACH
-build/tests/guarded_allocator: CODE += -shared -Xcompiler=-fPIC
+build/tests/guarded_allocator: CODE = 'arch=compute_75,code=compute_75' -shared -Xcompiler=-fPIC
 vpath %.cu tests/native examples
+NVCC = "$(TOOLKIT)/bin/nvcc" -std=c++20 -O2 --expt-relaxed-constexpr -gencode=$(CODE) -Icsrc -Icsrc/include -L"$(TOOLKIT)/lib"
 build/tests/%: %.cu $(HEADERS) | build
 	@mkdir -p $(@D)
-	"$(TOOLKIT)/bin/nvcc" -std=c++20 -O2 --expt-relaxed-constexpr -gencode=$(CODE) \
-	  -Icsrc -Icsrc/include -L"$(TOOLKIT)/lib" $< -o $@
+	$(NVCC) $< $(filter %.o,$^) -o $@
+build/tests/two_files: build/tests/second_file.o
+build/tests/second_file.o: two_files.cu $(HEADERS) | toolkit
+	@mkdir -p $(@D)
+	$(NVCC) -DSECOND_FILE -c $< -o $@
 
 # Each older architecture's own code, as PTX alone for the driver to compile. nvcc 13 starts at compute_75: the others
 # need a CUDA 12 toolkit, version 12.4 or later, in OLD_TOOLKIT.

@@ -1,14 +1,19 @@
 """Builds libwarpgemm.so, which holds the kernels and ops, and the Python module _C beside it."""
 
+import hashlib
 import os
 import sys
 from pathlib import Path
 
-import torch
-from setuptools import Extension, setup
-
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
+
+from buildsupport import versions  # noqa: E402
+
+versions.check_packages()
+
+import torch  # noqa: E402
+from setuptools import Extension, setup  # noqa: E402
 
 from buildsupport import targets, toolkit  # noqa: E402
 
@@ -38,7 +43,7 @@ def extensions() -> list[Extension]:
     """The library first, since the module links to it."""
     chosen = chosen_targets()
     host = ["-std=c++20", "-O2", "-g0", "-DAT_PER_OPERATOR_HEADERS", *chosen.host_flags()]
-    device = ["-std=c++20", "-O3", "--compress-mode=size", *chosen.nvcc_flags()]
+    device = ["-std=c++20", "-O3", *toolkit.compression_flags(toolkit.require()), *chosen.nvcc_flags()]
     includes = [str(ROOT / "csrc"), str(ROOT / "csrc" / "include")]
 
     library = cpp_extension.CUDAExtension(
@@ -76,10 +81,11 @@ class Build(cpp_extension.BuildExtension):
         super().build_extension(ext)
 
     def run(self) -> None:
-        """Also notes, beside the library, the torch that it is for."""
+        """Also notes, beside the library, the torch that it is for and a digest of its source."""
         super().run()
         folder = ROOT if self.inplace else Path(self.build_lib)
-        (folder / "warpgemm" / "_built_for.txt").write_text(f"{torch.__version__}\n", encoding="utf-8")
+        digest = hashlib.sha256(b"".join((ROOT / name).read_bytes() for name in files("csrc/**/*.*"))).hexdigest()
+        (folder / "warpgemm" / "_built_for.txt").write_text(f"{torch.__version__} {digest[:16]}\n", encoding="utf-8")
 
 
 TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])

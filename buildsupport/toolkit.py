@@ -1,10 +1,9 @@
 """Finds a CUDA toolkit that matches torch.
 
-Run as a script, it prints the toolkit's folder. With --install, it first installs NVIDIA's wheels if there is none.
+Run as a module, it prints the toolkit's folder. With --install, it first installs NVIDIA's wheels if there is none.
 """
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+
+from buildsupport import versions
 
 COMPILER_WHEELS = Path(__file__).parents[1] / "requirements" / "nvcc.txt"
 
@@ -32,24 +33,37 @@ def _candidates() -> Iterator[Path]:
     yield Path(sysconfig.get_path("purelib")) / "nvidia" / f"cu{cuda_major()}"
 
 
-def _matches_torch(home: Path) -> bool:
+def nvcc_version(home: Path) -> tuple[int, ...]:
+    """The major and minor numbers of the toolkit's nvcc; empty if it has none."""
     try:
         banner = subprocess.run([home / "bin" / "nvcc", "--version"], capture_output=True, text=True, check=False)
     except OSError:
-        return False
-    return re.search(rf"release {cuda_major()}\.", banner.stdout) is not None
+        return ()
+    return versions.numbers(banner.stdout.partition("release ")[2])
+
+
+def compression_flags(home: Path) -> list[str]:
+    """The flags that make nvcc compress the machine code. The better of the two came with nvcc 12.8."""
+    return ["--compress-mode=size" if nvcc_version(home) >= (12, 8) else "-Xfatbin=-compress-all"]
+
+
+def _oldest_nvcc() -> tuple[int, ...]:
+    return max(versions.OLDEST_NVCC, (int(cuda_major()), 0))
 
 
 def find() -> Path | None:
-    """The first toolkit whose nvcc has the major version of torch's CUDA."""
-    return next(filter(_matches_torch, _candidates()), None)
+    """The first toolkit whose nvcc is recent enough and has the major version of torch's CUDA."""
+    return next(
+        (home for home in _candidates() if _oldest_nvcc() <= nvcc_version(home) < (int(cuda_major()) + 1,)), None
+    )
 
 
 def require() -> Path:
     """As `find`, but stops with advice if there is none."""
     return find() or sys.exit(
-        f"warpgemm needs nvcc {cuda_major()}.x, to match torch's CUDA {torch.version.cuda}. Set CUDA_HOME to such a "
-        f"toolkit, or install NVIDIA's wheels: pip install -r {COMPILER_WHEELS}"
+        f"warpgemm needs nvcc {cuda_major()}.x, from {versions.text(_oldest_nvcc())}, to match torch's CUDA "
+        f"{torch.version.cuda}. Set CUDA_HOME to such a toolkit, or install NVIDIA's wheels: "
+        f"pip install -r {COMPILER_WHEELS}"
     )
 
 

@@ -1,17 +1,20 @@
 """The choice of architectures, the compiled code, and the torch-free test programs that `make test` builds."""
 
 import re
+import runpy
 import subprocess
 from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from buildsupport import targets
+from buildsupport import targets, toolkit
 from warpgemm import _C
 
-PROGRAMS = Path(__file__).parents[1] / "build" / "tests"
+ROOT = Path(__file__).parents[1]
+PROGRAMS = ROOT / "build" / "tests"
 LIBRARY = Path(_C.__file__).with_name("libwarpgemm.so")
 
 
@@ -36,6 +39,36 @@ def test_without_a_list_the_gpus_decide_and_without_those_the_default():
 def test_a_bad_list_is_named():
     with pytest.raises(ValueError, match="TORCH_CUDA_ARCH_LIST holds 'sm_90'"):
         targets.choose("sm_90")
+
+
+@pytest.mark.parametrize(("name", "found"), [("setuptools", "65.5.0"), ("torch", "2.9.1+cu128"), ("torch", None)])
+def test_an_old_or_missing_build_tool_is_named_with_the_version_needed(monkeypatch, name, found):
+    def version(package):
+        if package == name and found is None:
+            raise metadata.PackageNotFoundError
+        return found if package == name else "99.0"
+
+    monkeypatch.setattr(metadata, "version", version)
+    oldest = re.search(rf'"{name}>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
+    with pytest.raises(SystemExit, match=re.escape(f"needs {name} {oldest} or later to build")):
+        runpy.run_path(ROOT / "setup.py")
+
+
+@pytest.mark.parametrize(
+    ("release", "flag"),
+    [("12.3", None), ("12.4", "-Xfatbin=-compress-all"), ("12.8", "--compress-mode=size"), ("13.0", None)],
+)
+def test_a_cuda_12_toolkit_gets_flags_that_it_has(monkeypatch, tmp_path, release, flag):
+    (nvcc := tmp_path / "bin" / "nvcc").parent.mkdir()
+    nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'\n")
+    nvcc.chmod(0o755)
+    monkeypatch.setattr(toolkit.torch.version, "cuda", "12.6")
+    monkeypatch.setattr(toolkit, "_candidates", lambda: [tmp_path])
+    if flag:
+        assert toolkit.compression_flags(toolkit.require()) == [flag]
+    else:
+        with pytest.raises(SystemExit, match=r"needs nvcc 12\.x, from 12\.4"):
+            toolkit.require()
 
 
 def cuobjdump(*arguments, cwd=None):

@@ -1,5 +1,6 @@
 """The header-only library, as a C++ user meets it. `make test` builds the programs."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -30,6 +31,29 @@ def test_a_kernel_of_each_family_compiles_without_spills(tmp_path, capability):
     assert all(int(count) > 32 for count in re.findall(r"Used (\d+) registers", result.stderr))  # bodies, not traps
 
 
+@pytest.mark.skipif("OLD_TOOLKIT" not in os.environ, reason="needs a CUDA 12 toolkit in OLD_TOOLKIT")
+def test_a_hopper_kernel_compiles_with_the_oldest_toolkit(tmp_path):
+    home = Path(os.environ["OLD_TOOLKIT"])
+    flags = [
+        "-std=c++20",
+        "-gencode=arch=compute_90a,code=sm_90a",
+        *toolkit.compression_flags(home),
+        "--expt-relaxed-constexpr",
+    ]
+    source = ROOT / "tests/native/stress.cu"
+    result = run(
+        home / "bin" / "nvcc",
+        *flags,
+        f"-I{wg.include_dir()}",
+        f"-I{ROOT / 'csrc'}",
+        "-c",
+        source,
+        "-o",
+        tmp_path / "out",
+    )
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize(
     ("form", "message"),
     [
@@ -54,7 +78,13 @@ def test_an_unsupported_wmma_form_fails_to_compile_with_a_reason(tmp_path, form,
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("program", "report"),
-    [("wmma", "132 runs, 0 wrong"), ("families", "3 runs, 0 wrong"), ("own_epilogue", "0 of 60000 elements are wrong")],
+    [
+        pytest.param("wmma", "132 runs, 0 wrong", marks=pytest.mark.ampere),
+        pytest.param("families", "3 runs, 0 wrong", marks=pytest.mark.ampere),
+        pytest.param("own_epilogue", "0 of 60000 elements are wrong", marks=pytest.mark.ampere),
+        pytest.param("two_files", "2 launches", marks=pytest.mark.ampere),
+        pytest.param("tensor_map", "exact: 0 changed. rounded: 64 changed.", marks=pytest.mark.hopper),
+    ],
 )
 def test_a_torch_free_program_is_right(program, report):
     result = run(ROOT / "build" / "tests" / program)

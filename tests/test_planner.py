@@ -179,3 +179,9 @@ def test_explain_names_the_kernel_that_runs(size):
     (kernel,) = (name for name in gpu_kernels(events) if "HopperGemm" in name)
     assert "{}x{}".format(*chosen.tile) in kernel
     assert chosen.kernel in str(chosen)
+
+
+def test_a_dtype_that_no_kernel_knows_is_refused_and_not_taken_for_another():
+    x = torch.ones(4, 8, dtype=torch.complex64)
+    with pytest.raises(TypeError, match=r"no kernel takes a tensor of torch\.complex64"):
+        _C._explain_for(x, x, device=(90, 132, 227 * 1024), build=[(90, False)])

@@ -141,6 +141,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("_explain_for", torch::wrap_pybind_function(explain_for), "x"_a, "weight"_a, "activation"_a = none,
              py::kw_only(), "device"_a, "build"_a, "op_class"_a = none, "arch"_a = none, "batch_invariant"_a = false);
   module.def("_force_kernel", torch::wrap_pybind_function(force), "index"_a, "split"_a = 1, "slices"_a = 1);
+  module.def("_assume_architecture", torch::wrap_pybind_function(assume_architecture));
   module.attr("_ACTIVATIONS") =
       py::tuple(py::cast(std::vector(std::next(kActivationNames.begin()), kActivationNames.end())));
 }

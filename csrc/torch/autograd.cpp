@@ -1,6 +1,7 @@
 // The gradients of the private ops, but for `_gated`, which is in block_autograd.cpp.
 #include "autograd.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include <bit>
@@ -32,6 +33,35 @@ bool is_wanted(AutogradContext& context, unsigned input) {
   const auto present = static_cast<std::uint64_t>(context.saved_data["present"].toInt());
   const std::uint64_t own = std::uint64_t{1} << input;
   return (present & own) != 0 && context.needs_input_grad(std::popcount(present & (own - 1)));
+}
+
+bool has_saved_tensor_hooks() { return at::SavedTensorDefaultHooks::get_hooks().has_value(); }
+
+Tensor placeholder_for(const Call& call) {
+  return call.a.new_empty({}, call.out_dtype).expand_symint(call.output_sizes());
+}
+
+namespace {
+
+// Gives the real value the placeholder's history.
+struct FillPlaceholder : torch::autograd::Function<FillPlaceholder> {
+  static constexpr bool is_traceable = true;  // NOLINT(readability-identifier-naming): PyTorch's name
+
+  static Tensor forward(AutogradContext* context, const Tensor& /*placeholder*/, c10::function_ref<Tensor()> compute) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    context->set_materialize_grads(false);
+    return compute();
+  }
+
+  static variable_list backward(AutogradContext* /*context*/, const variable_list& incoming) {
+    return {incoming[0], Tensor()};
+  }
+};
+
+}  // namespace
+
+Tensor fill_placeholder(const Tensor& placeholder, c10::function_ref<Tensor()> compute) {
+  return FillPlaceholder::apply(placeholder, compute);
 }
 
 void ProductGradients::save(const Call& call, AutogradContext& context, const std::string& key) {
@@ -91,16 +121,18 @@ namespace {
 struct GemmFunction : torch::autograd::Function<GemmFunction> {
   static constexpr bool is_traceable = true;  // NOLINT(readability-identifier-naming): PyTorch's name
 
-  enum Input : std::uint8_t { kA, kB, kC, kBias, kResidual, kCall };
+  enum Input : std::uint8_t { kA, kB, kC, kBias, kResidual, kCall, kDefers, kInputs };
 
   static variable_list forward(AutogradContext* context, const Tensor& a, const Tensor& b, const OptionalTensor& c,
-                               const OptionalTensor& bias, const OptionalTensor& /*residual*/, const Call& call) {
+                               const OptionalTensor& bias, const OptionalTensor& /*residual*/, const Call& call,
+                               bool defers) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const bool reaches_sum =
         a.requires_grad() || b.requires_grad() || (c && c->requires_grad()) || (bias && bias->requires_grad());
     const bool saves = reaches_sum && call.activation != Activation::None;
     const auto [output, preactivation] =
-        saves ? dispatch<kGemmSaving>(call) : TensorPair(dispatch<kGemm>(call), Tensor());
+        saves ? dispatch<kGemmSaving>(call)
+              : TensorPair(defers ? placeholder_for(call) : dispatch<kGemm>(call), Tensor());
 
     context->set_materialize_grads(false);
     context->save_for_backward({b.requires_grad() ? a : Tensor(), a.requires_grad() ? b : Tensor(), preactivation});
@@ -122,7 +154,7 @@ struct GemmFunction : torch::autograd::Function<GemmFunction> {
     const auto wanted = [&](Input input) { return is_wanted(*context, input); };
     const bool multiplies = wanted(kA) || wanted(kB);
 
-    variable_list gradients(kCall + 1);
+    variable_list gradients(kInputs);
     if (wanted(kResidual)) gradients[kResidual] = incoming[0];
     if (!multiplies && !wanted(kC) && !wanted(kBias)) return gradients;
 
@@ -172,9 +204,10 @@ struct PackedFunction : torch::autograd::Function<PackedFunction> {
 
   static variable_list forward(AutogradContext* context, const Tensor& a, const Tensor& values,
                                const OptionalTensor& /*c*/, const OptionalTensor& /*bias*/,
-                               const OptionalTensor& /*residual*/, const PackedCall& packed) {
+                               const OptionalTensor& /*residual*/, const PackedCall& packed, bool defers) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const auto [output, preactivation] = dispatch<kPacked>(packed);
+    const auto [output, preactivation] =
+        defers ? TensorPair(placeholder_for(packed.call), Tensor()) : dispatch<kPacked>(packed);
     const PackedWeight& weight = packed.weight;
     context->set_materialize_grads(false);
     context->save_for_backward({values.requires_grad() ? a : Tensor(), a.requires_grad() ? values : Tensor(),
@@ -217,8 +250,10 @@ TensorPair differentiable_packed(const PackedCall& given) {
   }
   PackedCall packed = given;
   packed.saves = given.saves || (reaches_sum && call.activation != Activation::None);
-  const variable_list outputs = PackedFunction::apply(call.a, call.b, if_defined(call.c), if_defined(call.bias),
-                                                      if_defined(call.residual), packed);
+  const bool defers = !packed.saves && has_saved_tensor_hooks();
+  variable_list outputs = PackedFunction::apply(call.a, call.b, if_defined(call.c), if_defined(call.bias),
+                                                if_defined(call.residual), packed, defers);
+  if (defers) outputs[0] = fill_placeholder(outputs[0], [&] { return std::get<0>(dispatch<kPacked>(packed)); });
   return {outputs[0], given.saves ? outputs[1] : call.a.new_empty({0}, given.results())};
 }
 
@@ -229,8 +264,11 @@ TensorPair quantize_rows(const QuantizeCall& call) {
 }
 
 variable_list record(const Call& call) {
-  return GemmFunction::apply(call.a, call.b, if_defined(call.c), if_defined(call.bias), if_defined(call.residual),
-                             call);
+  const bool defers = call.activation == Activation::None && has_saved_tensor_hooks();
+  variable_list outputs = GemmFunction::apply(call.a, call.b, if_defined(call.c), if_defined(call.bias),
+                                              if_defined(call.residual), call, defers);
+  if (defers) outputs[0] = fill_placeholder(outputs[0], [&] { return dispatch<kGemm>(call); });
+  return outputs;
 }
 
 Tensor differentiable_gemm(const Call& call) {

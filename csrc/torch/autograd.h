@@ -2,6 +2,7 @@
 // by torch.compile, and are differentiable in turn.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
@@ -22,6 +23,13 @@ bool any_has_tangent(Tensors tensors);
 // Autograd numbers only the inputs that are present. These number them all, in the order of `inputs`.
 void save_presence(Tensors inputs, AutogradContext& context);
 bool is_wanted(AutogradContext& context, unsigned input);
+
+// A checkpoint stops recomputing as soon as the last tensor has been saved. PyTorch's own products save their operands
+// before they run, so the last of them is never recomputed; a Function saves after `forward`. So while hooks watch what
+// is saved, a Function that saves only its inputs returns a placeholder, and the product runs afterwards.
+bool has_saved_tensor_hooks();
+Tensor placeholder_for(const Call& call);
+Tensor fill_placeholder(const Tensor& placeholder, c10::function_ref<Tensor()> compute);
 
 // The gradients of a Call's product, given that of its sum.
 class ProductGradients {

@@ -84,12 +84,12 @@ struct Expand : torch::autograd::Function<Expand> {
 struct Contract : torch::autograd::Function<Contract> {
   static constexpr bool is_traceable = true;  // NOLINT(readability-identifier-naming): PyTorch's name
 
-  enum Input : std::uint8_t { kZ, kU, kDown, kDownBias, kResidual, kGate, kCall, kInputs };
+  enum Input : std::uint8_t { kZ, kU, kDown, kDownBias, kResidual, kGate, kCall, kDefers, kInputs };
 
   // Without a down layer, `down` holds only the hidden values.
   static Tensor forward(AutogradContext* context, const Tensor& z, const OptionalTensor& u,
                         const OptionalTensor& weight, const OptionalTensor& /*bias*/,
-                        const OptionalTensor& /*residual*/, const Call& gate, const Call& down) {
+                        const OptionalTensor& /*residual*/, const Call& gate, const Call& down, bool defers) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const Tensor up = u.value_or(Tensor());
     context->save_for_backward({z, up, down.b});
@@ -98,7 +98,7 @@ struct Contract : torch::autograd::Function<Contract> {
     ProductGradients::save(gate, *context, "gate");
     if (!weight) return down.a;
     ProductGradients::save(down, *context);
-    return dispatch<kGemm>(down);
+    return defers ? placeholder_for(down) : dispatch<kGemm>(down);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& incoming) {
@@ -167,8 +167,11 @@ Expanded train_expansion(const Expansion& layers, bool passes_input) {
 Tensor train_contraction(const Expansion& layers, const Expanded& expanded, const std::optional<Call>& down) {
   const Call call = down.value_or(Call{.a = expanded.hidden});
   const Tensor& residual = expanded.input.defined() ? expanded.input : call.residual;
-  return Contract::apply(expanded.preactivation, if_defined(expanded.up_preactivation), if_defined(call.b),
-                         if_defined(call.bias), if_defined(residual), layers.gate, call);
+  const bool defers = down && has_saved_tensor_hooks();
+  const Tensor output =
+      Contract::apply(expanded.preactivation, if_defined(expanded.up_preactivation), if_defined(call.b),
+                      if_defined(call.bias), if_defined(residual), layers.gate, call, defers);
+  return defers ? fill_placeholder(output, [&] { return dispatch<kGemm>(call); }) : output;
 }
 
 }  // namespace warpgemm::ops

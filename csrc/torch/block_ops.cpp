@@ -60,7 +60,10 @@ Tensor run(const Tensor& x, const Block& block) {
 
   Expansion layers{.gate = linear_call(x, block.gate, block.of_gate)};
   const Call& gate = layers.gate;
-  if (block.up) layers.up = linear_call(gate.a, *block.up, block.plain());
+  if (block.up) {
+    layers.up = linear_call(gate.a, *block.up, block.plain());
+    layers.gate.a = layers.up->a;  // which is a copy, if only the up weight's gradient needs one
+  }
   const auto down_call = [&](const Tensor& hidden) {
     return block.down ? std::optional(linear_call(hidden, *block.down, block.of_rest)) : std::nullopt;
   };

@@ -4,16 +4,21 @@
 #include "block_calls.h"
 #include "product.h"
 #include "reference.h"
+#include "vendor.h"
 
 namespace warpgemm::ops {
 namespace {
 
-// Where ATen runs, it is given any copy that folding has made, which it would make again.
+// ATen is given any copy that folding has made, which it would make again.
+TensorPair by_vendor(const Product& product, bool saves) {
+  return vendor::gemm(product.call, saves, product.gpu.machine().device.capability);
+}
+
 Tensor gemm(const Call& call) {
   if (call.a.is_complex()) return reference::gemm(call);
   Product product(call);
   const Tensor output = product.result(product.gemm.output, call.out_dtype);
-  return product.launch() ? output : reference::gemm(product.call);
+  return product.launch() ? output : std::get<0>(by_vendor(product, /*saves=*/false));
 }
 
 TensorPair gemm_saving(const Call& call) {
@@ -21,7 +26,7 @@ TensorPair gemm_saving(const Call& call) {
   Product product(call);
   const TensorPair results(product.result(product.gemm.output, call.out_dtype),
                            product.result(product.gemm.preactivation, result_dtype(call.a.scalar_type())));
-  return product.launch() ? results : reference::gemm_saving(product.call);
+  return product.launch() ? results : by_vendor(product, /*saves=*/true);
 }
 
 Tensor gemm_pair(const PairCall& call) {
@@ -49,7 +54,7 @@ TensorPair epilogue_backward(const BackwardCall& given) {
   gpu.launch(EpilogueGradient{
       .rows = extent.rows,
       .columns = extent.columns,
-      .type = data_type(call.dtype).value_or(DataType::Float64),
+      .type = data_type(call.dtype),
       .incoming = folding.view(call.incoming),
       .preactivation = call.activation == Activation::None ? Matrix() : folding.view(call.preactivation),
       .gradient = call.wants_gradient ? folding.view(gradient) : Matrix(),
@@ -155,7 +160,7 @@ TensorTriple hidden_backward(const HiddenBackwardCall& given) {
 }  // namespace
 
 plan::Explanation explain_on(const Gemm& gemm, const plan::Request& request, const plan::Machine& machine) {
-  const plan::Plan plan = plan::choose(gemm, machine, with_tf32_setting(request, gemm));
+  const plan::Plan plan = plan::choose(gemm, machine, with_pytorch_settings(request, gemm));
   plan::Explanation explanation = plan::explain(plan, gemm, machine, request);
   TORCH_CHECK_VALUE(plan.outcome != plan::Outcome::Refused, "warpgemm: ", explanation.reason);
   return explanation;
@@ -163,7 +168,7 @@ plan::Explanation explain_on(const Gemm& gemm, const plan::Request& request, con
 
 plan::Explanation explain_on(Call call, const plan::Machine& machine) {
   Gemm gemm = describe(call, Folding::choose(call));
-  gemm.output.type = data_type(call.out_dtype).value_or(DataType::Float64);
+  gemm.output.type = data_type(call.out_dtype);
   return explain_on(gemm, call.request, machine);
 }
 

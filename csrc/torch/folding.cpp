@@ -19,17 +19,18 @@ std::int64_t broadcast_stride(const Tensor& tensor, std::int64_t from_last) {
 
 }  // namespace
 
-std::optional<DataType> data_type(at::ScalarType dtype) {
+DataType data_type(at::ScalarType dtype) {
   switch (dtype) {
     case at::kHalf: return DataType::Float16;
     case at::kBFloat16: return DataType::BFloat16;
     case at::kFloat: return DataType::Float32;
     case at::kDouble: return DataType::Float64;
+    case at::kByte:  // pairs of int4
     case at::kChar: return DataType::Int8;
     case at::kInt: return DataType::Int32;
     case at::kFloat8_e4m3fn: return DataType::Float8E4M3;
     case at::kFloat8_e5m2: return DataType::Float8E5M2;
-    default: return std::nullopt;
+    default: TORCH_CHECK_TYPE(false, "warpgemm: no kernel takes a tensor of ", dtype_name(dtype));
   }
 }
 
@@ -84,7 +85,7 @@ Matrix Folding::view(Tensor& tensor) const {
   }
   // Inputs are only read; asking for a mutable pointer would copy a tensor that is shared copy-on-write.
   return {.data = const_cast<void*>(tensor.const_data_ptr()),
-          .type = data_type(tensor.scalar_type()).value_or(DataType::Float64),
+          .type = data_type(tensor.scalar_type()),
           .batch_stride = merged_stride(tensor, 0, split_).value_or(0),
           .row_stride = merged_stride(tensor, split_, leading_.size()).value_or(0),
           .column_stride = broadcast_stride(tensor, 0)};

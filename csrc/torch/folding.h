@@ -8,7 +8,8 @@
 
 namespace warpgemm::ops {
 
-std::optional<DataType> data_type(at::ScalarType dtype);
+// Raises if the kernels have no such type.
+DataType data_type(at::ScalarType dtype);
 
 // Merges leading dimensions: those before `split` into the batch, and the rest into the rows.
 class Folding {

@@ -23,15 +23,26 @@ struct Forced {
 };
 
 std::atomic<Forced> forced;
+std::atomic<int> assumed_capability = -1;
 
-// Without the SMs that PyTorch has been told to leave free.
-plan::Device describe_device(c10::DeviceIndex index) {
+// The device, without the SMs that PyTorch has been told to leave free, and the build.
+plan::Machine describe_machine(c10::DeviceIndex index) {
   const cudaDeviceProp* properties = at::cuda::getDeviceProperties(index);  // cached by PyTorch
   const int left_free = at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(0);
   const int all = properties->multiProcessorCount;
-  return {.capability = (10 * properties->major) + properties->minor,
-          .sm_count = std::clamp(all - left_free, 1, all),
-          .shared_bytes = static_cast<int>(properties->sharedMemPerBlockOptin)};
+  plan::Machine machine{.device = {.capability = (10 * properties->major) + properties->minor,
+                                   .sm_count = std::clamp(all - left_free, 1, all),
+                                   .shared_bytes = static_cast<int>(properties->sharedMemPerBlockOptin)},
+                        .build = kernels::build_targets(),
+                        .kernels = kernels::table()};
+  if (const int capability = assumed_capability.load(std::memory_order_relaxed); capability >= 0) {
+    static thread_local plan::Target target;
+    target = {.capability = capability, .is_ptx = false};
+    machine.build = std::span(&target, 1);
+    machine.device.capability = capability;
+    machine.device.shared_bytes = std::min(machine.device.shared_bytes, arch::features_of(capability).shared_bytes());
+  }
+  return machine;
 }
 
 }  // namespace
@@ -45,19 +56,28 @@ void force_kernel(std::optional<std::size_t> index, plan::Division division) {
             .slices = division.slices};
 }
 
-// `allowTF32CuBLAS` would raise if the user had mixed PyTorch's old and new settings.
-plan::Request with_tf32_setting(plan::Request request, const Gemm& gemm) {
-  if (gemm.a.type != DataType::Float32) return request;
-  const auto precision = at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
-  request.allows_tf32 = precision == at::Float32Precision::TF32 && !at::NoTF32Guard::should_disable_tf32();
+void assume_architecture(std::optional<std::int64_t> capability) {
+  assumed_capability = static_cast<int>(code_of(decode_request(-1, capability.value_or(-1), false).arch));
+}
+
+plan::Request with_pytorch_settings(plan::Request request, const Gemm& gemm) {
+  const at::Context& settings = at::globalContext();
+  const DataType type = gemm.a.type;
+  if (type == DataType::Float32) {
+    // `allowTF32CuBLAS` would raise if the user had mixed PyTorch's old and new settings.
+    const auto precision = settings.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
+    request.allows_tf32 = precision == at::Float32Precision::TF32 && !at::NoTF32Guard::should_disable_tf32();
+  } else if (type == DataType::Float16 || type == DataType::BFloat16) {
+    const auto reduction =
+        type == DataType::Float16 ? settings.allowFP16ReductionCuBLAS() : settings.allowBF16ReductionCuBLAS();
+    request.allows_split_k = reduction != at::CuBLASReductionOption::DisallowReducedPrecisionDisallowSplitK;
+  }
   return request;
 }
 
 Gpu::Gpu(const Tensor& operand)
     : guard_(operand.device()),
-      machine_{.device = describe_device(operand.device().index()),
-               .build = kernels::build_targets(),
-               .kernels = kernels::table()},
+      machine_(describe_machine(operand.device().index())),
       loaded_(plan::loaded_target(machine_.device, machine_.build)) {}
 
 Tensor Gpu::allocate(c10::IntArrayRef sizes, at::ScalarType dtype) const {
@@ -80,7 +100,7 @@ plan::Plan Gpu::plan(const Gemm& gemm, plan::Request request) const {
     request.op_class = machine.kernels.front().op_class;
     request.division = {.split = only.split, .slices = only.slices};
   }
-  const plan::Plan chosen = plan::choose(gemm, machine, with_tf32_setting(request, gemm));
+  const plan::Plan chosen = plan::choose(gemm, machine, with_pytorch_settings(request, gemm));
   TORCH_CHECK_VALUE(chosen.outcome != plan::Outcome::Refused || (gemm.fusion != Fusion::Linear && only.index < 0),
                     "warpgemm: ", plan::explain(chosen, gemm, machine, request).reason);
   if (chosen.kernel != nullptr) checked_extent(plan::tile_count(*chosen.kernel, gemm), "tiles");

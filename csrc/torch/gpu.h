@@ -14,6 +14,9 @@ namespace warpgemm::ops {
 // table, divided as given, or raises.
 void force_kernel(std::optional<std::size_t> index, plan::Division division);
 
+// For tests: until it is cleared, every call is planned as if the GPU and the build were of this architecture.
+void assume_architecture(std::optional<std::int64_t> capability);
+
 // Makes the tensor's device current while it lives.
 class Gpu {
  public:
@@ -45,7 +48,7 @@ class Gpu {
   std::optional<plan::Target> loaded_;
 };
 
-// The request with PyTorch's TF32 setting, which is read when the product runs, as cuBLAS's wrappers do.
-plan::Request with_tf32_setting(plan::Request request, const Gemm& gemm);
+// Adds PyTorch's settings for TF32 and split-K to a request. As for cuBLAS, they are read when the product runs.
+plan::Request with_pytorch_settings(plan::Request request, const Gemm& gemm);
 
 }  // namespace warpgemm::ops

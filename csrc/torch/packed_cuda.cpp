@@ -11,7 +11,6 @@ void describe_weight(Gemm& gemm, PackedWeight& weight) {
   gemm.packing = packing_of(weight.scheme);
   gemm.group = static_cast<int>(weight.group);
   gemm.b = rows_of(weight.values).view(weight.values);
-  if (gemm.packing == Packing::Int4) gemm.b.type = DataType::Int8;
   if (weight.group == 0) {
     gemm.b_scale = Folding({}, 0).view(weight.metadata);
     return;

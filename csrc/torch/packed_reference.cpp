@@ -95,7 +95,7 @@ TensorPair quantize_rows(const QuantizeCall& call) {
   const Tensor x = call.x.to(at::kFloat);
   const Tensor largest =
       x.sym_size(-1) == 0 ? x.new_zeros_symint(call.scale_sizes()) : x.abs().amax(-1, /*keepdim=*/true);
-  const Tensor top = x.new_full({}, largest_value(data_type(call.dtype).value_or(DataType::Int8)));
+  const Tensor top = x.new_full({}, largest_value(data_type(call.dtype)));
   const Tensor scales = (largest / top).clamp_min(FLT_MIN);
   const Tensor scaled = x / scales;
   return {(call.dtype == at::kChar ? scaled.round().nan_to_num(0) : scaled).to(call.dtype).contiguous(),

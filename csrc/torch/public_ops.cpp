@@ -25,6 +25,14 @@ Tensor with_dimension(const Tensor& addend, std::int64_t dimension) {
   return addend.defined() && addend.dim() >= -dimension - 1 ? addend.unsqueeze(dimension) : addend;
 }
 
+// The weight's gradient needs `a` as a matrix. If that takes a copy, make it now, as F.linear does: backward then keeps
+// the copy, and the caller may go on to change its own tensor in place.
+Tensor as_saved(const Tensor& a, const Tensor& weight) {
+  const bool is_saved = a.dim() > 2 && weight.dim() <= 2 && weight.requires_grad() && at::GradMode::is_enabled();
+  if (!is_saved || TORCH_GUARD_OR_FALSE(a.sym_is_contiguous())) return a;
+  return a.flatten(0, -2).view_symint(a.sym_sizes());
+}
+
 // Complex gradients need conjugates, which ATen's own formulas have.
 Tensor run(const Call& call) { return call.a.is_complex() ? reference::gemm(call) : dispatch<kGemm>(call); }
 
@@ -68,7 +76,7 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& c, const Opt
   TORCH_CHECK_VALUE(a.sym_size(-1).sym_eq(depth).expect_true(__FILE__, __LINE__), "warpgemm.gemm: a ", a.sym_sizes(),
                     " has ", a.sym_size(-1), " columns, but b ", b.sym_sizes(), " has ", depth, " rows");
 
-  Call call{.a = autocast(a),
+  Call call{.a = as_saved(autocast(a), b),
             .b = b.dim() == 1 ? autocast(b).unsqueeze(0) : autocast(b).mT(),
             .c = autocast(c),
             .alpha = alpha,
@@ -149,7 +157,7 @@ Call unchecked_linear_call(const Tensor& x, const Layer& layer, const Epilogue& 
                     weight.sym_sizes(), ", but must be [out_features, in_features] or [in_features]");
 
   // The residual is not autocast: it promotes the result, as the sum does in eager PyTorch.
-  Call call{.a = autocast(x),
+  Call call{.a = as_saved(autocast(x), weight),
             .b = weight.dim() == 1 ? weight.unsqueeze(0) : weight,
             .residual = epilogue.residual.value_or(Tensor()),
             .activation = epilogue.activation,

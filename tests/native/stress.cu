@@ -203,7 +203,8 @@ int stress(const char* name, const Memory& memory) {
   };
 
   for (int steps = 0; steps <= std::min(2 * Config::kStages + 1, kPitch / Kernel::kDepth); ++steps) {
-    for (const auto [rows, columns] : {std::pair{1, 1}, {3, 1}, {1, 3}, {2, 2}, {3, 3}, {5, 3}}) {
+    for (const auto [rows, columns] :
+         std::initializer_list<std::pair<int, int>>{{1, 1}, {3, 1}, {1, 3}, {2, 2}, {3, 3}, {5, 3}}) {
       const int cluster_tiles = ceil_div(rows, kClusterM) * ceil_div(columns, kClusterN);
       for (int epilogue = 0; epilogue < epilogues(Kind); ++epilogue) {
         Gemm gemm =

@@ -10,17 +10,41 @@
 
 namespace warpgemm::arch {
 
-// Describes a matrix with vector rows, to be moved in boxes whose rows, of 64 or 128 bytes, are swizzled; those of
-// metadata are not. TMA rounds fp32 to tf32 as it loads, which is the only way that wgmma takes it. A stride of zero
-// broadcasts.
-inline cudaError_t encode_tensor_map(CUtensorMap& to, const Matrix& matrix, Extent extent, int box_rows,
-                                     int box_columns) {
-  // Asking the runtime for the driver's function keeps libcuda off the link line, so the library loads without one.
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+// The part of a matrix that one TMA instruction moves.
+struct TmaBox {
+  int rows, columns;
+  bool is_swizzled = true;      // which needs rows of 64 or 128 bytes
+  bool rounds_to_tf32 = false;  // for an fp32 operand of wgmma, which would otherwise cut off the low bits
+};
+
+// Asking the runtime for the driver's function keeps libcuda off the link line, so the library loads without a driver.
+inline auto tensor_map_encoder() {
+  static void* const function = [] {
+    void* found = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault);
+#endif
+    return found;
   }();
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+// TMA copies bits, so unless it is to round, an element's size is all that it needs to know.
+inline CUtensorMapDataType tensor_map_type(DataType type, bool rounds_to_tf32) {
+  if (rounds_to_tf32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  switch (size_of(type)) {
+    case 1: return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    case 2: return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    case 4: return CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    default: return CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  }
+}
+
+// Describes a matrix whose rows are contiguous and 16-byte aligned. A stride of zero broadcasts.
+inline cudaError_t encode_tensor_map(CUtensorMap& to, const Matrix& matrix, Extent extent, TmaBox box) {
+  const auto encode = tensor_map_encoder();
   if (encode == nullptr) return cudaErrorCallRequiresNewerDriver;
 
   const int element_bytes = size_of(matrix.type);
@@ -33,17 +57,12 @@ inline cudaError_t encode_tensor_map(CUtensorMap& to, const Matrix& matrix, Exte
                               static_cast<cuuint64_t>(extent.batch)};
   const cuuint64_t strides[] = {stride_bytes(extent.rows, matrix.row_stride),
                                 stride_bytes(extent.batch, matrix.batch_stride)};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_columns), static_cast<cuuint32_t>(box_rows), 1};
+  const cuuint32_t box_sizes[] = {static_cast<cuuint32_t>(box.columns), static_cast<cuuint32_t>(box.rows), 1};
   const cuuint32_t element_steps[] = {1, 1, 1};
-  auto pattern = box_columns * element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
-  auto type = element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  if (matrix.type == DataType::Float32) type = CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
-  if (matrix.type == DataType::Int32 || matrix.type == DataType::Int64) {
-    type = element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
-    pattern = CU_TENSOR_MAP_SWIZZLE_NONE;
-  }
+  const auto swizzle = box.columns * element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   const auto attempt = [&] {
-    return encode(&to, type, 3, matrix.data, sizes, strides, box, element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, pattern,
+    return encode(&to, tensor_map_type(matrix.type, box.rounds_to_tf32), 3, matrix.data, sizes, strides, box_sizes,
+                  element_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, box.is_swizzled ? swizzle : CU_TENSOR_MAP_SWIZZLE_NONE,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
 

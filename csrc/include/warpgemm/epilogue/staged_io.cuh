@@ -24,7 +24,7 @@ struct StagedMatrices {
     for (const auto& [map, matrix] : all) {
       if (!matrix) continue;
       const cudaError_t error =
-          arch::encode_tensor_map(map, matrix, gemm.output_extent(), Team::kBoxRows, Team::kBoxColumns);
+          arch::encode_tensor_map(map, matrix, gemm.output_extent(), {Team::kBoxRows, Team::kBoxColumns});
       if (error != cudaSuccess) return error;
     }
     return cudaSuccess;

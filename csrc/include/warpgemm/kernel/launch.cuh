@@ -30,9 +30,10 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)
   Kernel::run(parameters, shared);
 }
 
-// A kernel's limit on shared memory is raised once for each device.
+// Raises a kernel's limit on shared memory, once for each device. Each .cu file has its own copy of `entry`, so this
+// function and `launch` are static: a flag that all files shared would leave the other copies at the default limit.
 template <class Kernel>
-cudaError_t allow_shared_memory(int device) {
+static cudaError_t allow_shared_memory(int device) {
   static std::atomic<std::uint64_t> done{0};
   const std::uint64_t bit = device < 64 ? std::uint64_t{1} << device : 0;
   if (Kernel::kSharedBytes <= 48 * 1024 || (done.load() & bit) != 0) return cudaSuccess;
@@ -43,7 +44,7 @@ cudaError_t allow_shared_memory(int device) {
 }
 
 template <class Kernel>
-cudaError_t launch(const typename Kernel::Parameters& parameters, Grid grid, const Queue& queue) {
+static cudaError_t launch(const typename Kernel::Parameters& parameters, Grid grid, const Queue& queue) {
   if (grid.blocks == 0) return cudaSuccess;
   if (const cudaError_t error = allow_shared_memory<Kernel>(queue.device)) return error;
 

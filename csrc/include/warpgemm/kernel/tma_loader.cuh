@@ -17,9 +17,10 @@ struct TmaLoader {
 
   static cudaError_t encode(CUtensorMap& map, const Matrix& operand, Extent extent, int lines = kBoxLines) {
     if (!operand) return cudaSuccess;
-    if (Layout::kMajor == Major::K) return arch::encode_tensor_map(map, operand, extent, lines, Layout::kLineElements);
-    return arch::encode_tensor_map(map, operand.transposed(), {extent.batch, extent.columns, extent.rows}, lines,
-                                   Layout::kLineElements);
+    const arch::TmaBox box{
+        .rows = lines, .columns = Layout::kLineElements, .rounds_to_tf32 = operand.type == DataType::Float32};
+    if (Layout::kMajor == Major::K) return arch::encode_tensor_map(map, operand, extent, box);
+    return arch::encode_tensor_map(map, operand.transposed(), {extent.batch, extent.columns, extent.rows}, box);
   }
 
   // By one thread. `tile` is the batch, first row and first k; `rank` is the block's place in its cluster.
@@ -174,7 +175,8 @@ class PackedStageLoader {
     if (const cudaError_t error = LoaderB::encode(values_, gemm.b, gemm.b_extent())) return error;
     groups_ = kHasMetadata ? kDepth / gemm.group : 0;
     if (!kHasMetadata) return cudaSuccess;
-    return arch::encode_tensor_map(metadata_, gemm.metadata, gemm.metadata_extent(), groups_, LayoutB::kRows);
+    return arch::encode_tensor_map(metadata_, gemm.metadata, gemm.metadata_extent(),
+                                   {.rows = groups_, .columns = LayoutB::kRows, .is_swizzled = false});
   }
 
   WARPGEMM_DEVICE int arriving_bytes(Position tile) const {

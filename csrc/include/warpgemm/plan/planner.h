@@ -124,7 +124,7 @@ void each_division(const Kernel& kernel, const Gemm& gemm, const Device& device,
     return;
   }
   use(Division{});
-  if (request.batch_invariant) return;
+  if (request.batch_invariant || !request.allows_split_k) return;
   const std::int64_t tiles = std::max<std::int64_t>(tile_count(kernel, gemm), 1);
   const int most_parts = gemm.pairs() * ceil_div(gemm.k, kernel.tile_k) / 2;
   const auto room = [&](int size) {

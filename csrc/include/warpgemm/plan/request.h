@@ -19,8 +19,9 @@ inline constexpr int kLargestSplit = 8;
 // Where a field is empty, the planner chooses.
 struct Request {
   std::optional<OpClass> op_class;
-  std::optional<Arch> arch;      // use only what this architecture has
-  bool allows_tf32 = false;      // asking for tensor cores by op_class allows it too
+  std::optional<Arch> arch;  // use only what this architecture has
+  bool allows_tf32 = false;  // asking for tensor cores by op_class allows it too
+  bool allows_split_k = true;
   bool batch_invariant = false;  // choose only among kernels that give a row the same bits
   std::optional<Division> division;
 };
