@@ -4,7 +4,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-# The compile caches do not notice a changed backward in C++.
+# A graph from the compile caches would hide whether this test can compile it.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Inductor's worker pool can hold up the exit for five minutes
@@ -18,14 +18,23 @@ from kernel_runner import Runner
 from warpgemm import _C
 
 
-def capability():
-    return torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+def pytest_addoption(parser):
+    parser.addoption("--as-gpu", type=int, help="plan as if the GPU had this compute capability, such as 75")
+
+
+def pytest_configure(config):
+    if assumed := config.getoption("--as-gpu"):
+        _C._assume_architecture(assumed)
+        torch.cuda.get_device_capability = lambda device=None: divmod(assumed, 10)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and capability() < (8, 0):
+    capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+    if item.get_closest_marker("gpu") and capability is None:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("ampere") and (capability or (0, 0)) < (8, 0):
         pytest.skip("needs a GPU of compute capability 8.0 or more")
-    if item.get_closest_marker("hopper") and (capability() != (9, 0) or (90, False) not in _C._build_targets()):
+    if item.get_closest_marker("hopper") and (capability != (9, 0) or (90, False) not in _C._build_targets()):
         pytest.skip("needs a Hopper GPU, and a build for it")
 
 

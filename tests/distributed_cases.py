@@ -18,12 +18,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from families import build, forward
 from oracle import gpu_kernels, our_ops, profiled, vendor_products
+from test_packed_state import packed_block
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import warpgemm as wg
 
@@ -78,6 +80,35 @@ def ddp_compiled_at_changing_lengths(converts, mesh):
     assert any(event.name == "warpgemm::_gemm_saving" for event in events) == is_ours
 
 
+def ddp_on_packed_layers(scheme, mesh, compiles=False):
+    """Each rank starts with weights of its own, and calls the model twice before one backward pass."""
+    torch.manual_seed(dist.get_rank())
+    model = packed_block(scheme, device=mesh.device_type)
+    torch.manual_seed(0)
+    original, x = packed_block(scheme, device=mesh.device_type), torch.randn(2, 4, 64, device=mesh.device_type)
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    torch.compiler.reset()
+    for run in (torch.compile(wrapped, backend="aot_eager") if compiles else wrapped, original):
+        (run(x[0]).sin().sum() + run(x[1]).sin().sum()).backward()
+    close([p.grad for p in model.parameters()], [p.grad for p in original.parameters()])
+
+
+def transformers_tensor_parallel(mesh):
+    """Its plan replaces each layer's `forward` by a closure on the old one."""
+    model, original, x = llamas(mesh)
+    for layer in model.model.layers:
+        for name, style in {"gate_proj": "colwise", "up_proj": "colwise", "down_proj": "rowwise"}.items():
+            ALL_PARALLEL_STYLES[style].shard_param(module := getattr(layer.mlp, name), "weight", mesh)
+            ALL_PARALLEL_STYLES[style].install_forward(module, mesh)
+    wg.convert(model, force=True)
+    assert_same_gradients(model, model, original, x, divides_batch=False)
+    with torch.no_grad():
+        assert our_ops(lambda: forward(model, x)) == {"linear": 15}
+        assert "0 fused, 15 converted" in wg.report(model)
+        with wg.batch_invariant(), pytest.raises(ValueError, match="it is row-parallel"):
+            forward(model, x)
+
+
 def fsdp(units, fused_blocks, mesh, converts_first=True):
     model, original, x = llamas(mesh)
     if converts_first:
@@ -90,6 +121,7 @@ def fsdp(units, fused_blocks, mesh, converts_first=True):
     assert_same_gradients(model, model, original, x, divides_batch=True)
     with torch.no_grad():
         assert our_ops(lambda: forward(model, x))["gated_mlp"] == fused_blocks
+        assert ("down_proj(silu(gate_proj(x)) * up_proj(x))" in wg.report(model)) == (fused_blocks > 0)
         wg.revert(model)
         assert our_ops(lambda: close(forward(model, x), forward(original, x))) == {}
 
@@ -166,6 +198,10 @@ CASES = {
     "ddp": ddp,
     "ddp, compiled, at changing lengths": partial(ddp_compiled_at_changing_lengths, True),
     "ddp on our backend, at changing lengths": partial(ddp_compiled_at_changing_lengths, False),
+    "ddp on quantized layers": partial(ddp_on_packed_layers, "int4_weight"),
+    "ddp on sparse layers": partial(ddp_on_packed_layers, "sparse"),
+    "ddp on packed layers, compiled": partial(ddp_on_packed_layers, "int8_weight", compiles=True),
+    "transformers' tensor-parallel plan, before convert": transformers_tensor_parallel,
     "fsdp on layers": partial(fsdp, (".0", ".1"), 2),
     "fsdp on blocks": partial(fsdp, "mlp", 2),
     "fsdp on blocks, before convert": partial(fsdp, "mlp", 2, converts_first=False),

@@ -126,11 +126,15 @@ def forced(index, **division):
         _C._force_kernel(None)
 
 
+def marks_for(kernel):
+    if kernel.arch >= 89 or kernel.shared_bytes > 99 * 1024:
+        return [pytest.mark.hopper]
+    return [pytest.mark.ampere] if kernel.arch >= 80 or kernel.shared_bytes > 64 * 1024 else []
+
+
 def kernel_params(wanted):
     return [
-        pytest.param(
-            index, id=kernel.name, marks=[pytest.mark.hopper] * (kernel.arch >= 89 or kernel.shared_bytes > 99 * 1024)
-        )
+        pytest.param(index, id=kernel.name, marks=marks_for(kernel))
         for index, kernel in enumerate(_C._kernels())
         if wanted(kernel)
     ]

@@ -117,6 +117,85 @@ def test_it_fuses_only_what_keeps_every_value(function, expected, is_all_fused):
     assert ({event.name for event in outermost} <= VIEWS) == is_all_fused
 
 
+def between_views(before=lambda x, rows: None, after=lambda x, y: None):
+    def function(x, w):
+        x = x.detach() * 1
+        rows = x.view(-1, 16)
+        before(x, rows)
+        y = F.linear(rows, w)
+        after(x, y)
+        return y.view(4, 4, -1).relu()
+
+    return function
+
+
+def view_without_grad(x, w):
+    with torch.no_grad():
+        rows = x.view(-1, 16)
+    return F.linear(rows, w).view(4, 4, -1)
+
+
+def result_without_grad(x, w):
+    y = F.linear(x.view(-1, 16), w)
+    with torch.no_grad():
+        y = y.reshape(4, 4, -1) * 1
+    return y + x.sum()
+
+
+def activation_without_grad(x, w):
+    y = F.linear(x, w)
+    with torch.no_grad():
+        y = y.relu()
+    return y + x.sum()
+
+
+def copy_then_change(x, w):
+    x = (x * 1).transpose(0, 1)
+    rows = x.reshape(-1, 16)
+    x.mul_(2)
+    return F.linear(rows, w).view(4, 4, -1)
+
+
+def residual_reshaped_later(x, w):
+    residual = x[None] * 1
+    y = F.linear(x, w) + residual
+    residual.squeeze_(0)
+    return y
+
+
+def input_reshaped_later(x, w):
+    x = x.view(2, 8, 16) * 1
+    y = F.linear(x.view(-1, 16), w.detach()).view(8, 2, 16)
+    x.transpose_(0, 1)
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        between_views(before=lambda x, rows: x.transpose_(0, 1)),
+        between_views(before=lambda x, rows: rows.t_()),
+        between_views(before=lambda x, rows: rows.mul_(2)),
+        between_views(before=lambda x, rows: x.unsqueeze_(0)),
+        view_without_grad,
+        result_without_grad,
+        activation_without_grad,
+        copy_then_change,
+        residual_reshaped_later,
+        input_reshaped_later,
+    ],
+)
+def test_no_read_moves_past_a_change_of_a_tensor_or_of_the_grad_mode(function):
+    operands = [torch.randn(shape, requires_grad=True) for shape in [(4, 4, 16), (16, 16)]]
+    compiled, ops = rewritten(function)
+    results = [
+        (y := f(*operands), torch.autograd.grad(y.sin().sum(), operands, allow_unused=True))
+        for f in (compiled, function)
+    ]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert ops == {"linear": 1}
+
+
 VIEWS = {
     f"aten::{name}"
     for name in ("t", "numpy_T", "permute", "transpose", "as_strided", "empty", "detach", "to", "lift_fresh", "detach_")

@@ -1,6 +1,10 @@
 """The ops under torch.library.opcheck, torch.compile and torch.export."""
 
 import io
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,7 +46,7 @@ def samples(device):
     ]
 
 
-@pytest.mark.parametrize("index", range(17))
+@pytest.mark.parametrize("index", range(len(samples("meta"))))
 def test_opcheck(device, index):
     name, arguments, keywords = samples(device)[index]
     results = torch.library.opcheck(getattr(torch.ops.warpgemm, name).default, arguments, keywords)
@@ -130,4 +134,32 @@ def test_an_exported_program_saves_and_loads(device, decomposed):
     with profiled() as events:
         y = loaded.module()(other)
     assert torch.equal(y, model(other))
-    assert all("warpgemm::" in name for name in gpu_kernels(events))
+    assert sum(event.name.startswith(("warpgemm::_gemm", "warpgemm::_gated")) for event in events) >= 8
+    assert {"warpgemm::" in name for name in gpu_kernels(events)} == ({True} if device == "cuda" else set())
+
+
+def test_a_new_version_does_not_reuse_cached_graphs(tmp_path):
+    script = """if True:
+        import torch, warpgemm as wg
+        from torch._dynamo.utils import counters
+        for version in (wg.__version__, wg.__version__, "99"):
+            if version != wg.__version__:
+                wg._backend.add_to_cache_keys(version)
+            torch.compiler.reset()
+            counters.clear()
+            torch.compile(wg.linear)(*(torch.ones(2, 2, requires_grad=True) for _ in range(2))).sum().backward()
+            print(counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"] > 0)"""
+    caches = {
+        "TORCHINDUCTOR_FX_GRAPH_CACHE": "1",
+        "TORCHINDUCTOR_AUTOGRAD_CACHE": "1",
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path),
+    }
+    run = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parents[1],
+        env={**os.environ, **caches},
+        capture_output=True,
+        text=True,
+    )
+    assert run.stdout.split() == ["False", "True", "False"], run.stderr
+    assert wg.__version__ in torch._inductor.config.unsafe_marked_cacheable_functions["warpgemm"]

@@ -40,7 +40,7 @@ def test_the_built_in_model(capsys):
     text = capsys.readouterr().out
     check_report(text)
     layers = 12 if torch.cuda.is_available() else 2
-    assert re.search(rf" {layers}  \*: .*down\(gelu\(up\(x\)\)\) \+ residual", text)
+    assert re.search(rf"\[0-{layers - 1}\] +fused .*down\(gelu\(up\(x\)\)\) \+ residual", text)
     assert re.search(rf" {layers} +32 +3072 +768  bias, gelu  ", text)
     assert re.search(rf" {layers} +32 +768 +3072  bias, residual  ", text)
 
@@ -63,7 +63,7 @@ def test_it_says_where_the_default_would_fuse_nothing(capsys, dtype):
         is_level = dtype == "bf16" and torch.cuda.get_device_capability() == (9, 0)
     else:
         is_level = dtype == "fp32"
-    assert ("force=True" in capsys.readouterr().out) != is_level
+    assert ("converts with force=True" in capsys.readouterr().out) != is_level
 
 
 def test_a_bad_model_gets_one_clear_message(capsys, tmp_path):

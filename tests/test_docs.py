@@ -44,7 +44,8 @@ def test_each_example_of_the_guide_runs_after_the_first(example, tmp_path, monke
 
 
 @pytest.mark.parametrize("number", range(1, len(examples(read("docs/compression.md")))))
-def test_each_example_of_compression_runs_after_the_first(number):
+def test_each_example_of_compression_runs_after_the_first(number, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     page = examples(read("docs/compression.md"))
     assert "assert" in page[number]
     exec(page[0] + page[number], {})

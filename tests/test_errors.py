@@ -25,7 +25,7 @@ LINEAR_FAULTS = [
     ("residual", lambda r: r.double(), TypeError, "residual is torch.float64"),
     ("activation", lambda _: "GELU", ValueError, "activation 'GELU' is unknown; use None or one of relu, relu2, gelu"),
     ("activation", lambda _: "none", ValueError, "activation 'none' is unknown"),
-    ("activation", lambda _: torch.nn.GELU(), RuntimeError, "'activation'"),
+    ("activation", lambda _: torch.nn.ELU(), ValueError, "activation ELU.* is unknown"),
     ("out_dtype", lambda _: torch.float16, TypeError, "out_dtype is torch.float16"),
     ("op_class", lambda _: 9, ValueError, "op_class 9 is unknown"),
     ("op_class", lambda _: "Simt", RuntimeError, "'op_class'"),

@@ -14,7 +14,6 @@ from transformers.activations import ACT2FN
 
 import warpgemm as wg
 
-SCALE = 2.0
 CALLS = []
 
 
@@ -156,12 +155,9 @@ def without_grad(self, x):
         (remembering, "stores a value"),
         (logging, "reads the global CALLS"),
         (without_grad, "has a `with`"),
-        (lambda s, x: s.down_proj(F.gelu(s.up_proj(x))) * SCALE, "reads the global SCALE"),
-        (lambda s, x: F.gelu(s.up_proj(x)) * (2 if x.shape[0] > 2 else 3), "branches"),
+        (lambda s, x: F.gelu(s.up_proj(x)) * (2 if x.sum() > 2 else 3), "branches"),
         (lambda s, x: F.gelu(s.up_proj(x)) * (2 if x.dtype is torch.float64 else 3), "with `is`"),
         (lambda s, x: F.gelu(s.up_proj(x)) * (2 if x.dtype in {torch.float64} else 3), "branches"),
-        (lambda s, x: F.gelu(s.up_proj(x)) * (2 if x.requires_grad else 3), "requires_grad"),
-        (lambda s, x: F.gelu(s.up_proj(x)) * (2 if torch.is_grad_enabled() else 3), "calls is_grad_enabled"),
         (lambda s, x: F.gelu(s.up_proj(x)) * (2 if hasattr(s, "other") else 3), "uses hasattr"),
     ],
 )

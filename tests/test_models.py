@@ -34,7 +34,8 @@ def test_each_block_runs_as_one_op(device, family):
     model, x = build(family, device)
     report = wg.report(wg.convert(model, force=True))
     assert our_ops(lambda: forward(model, x))[FAMILIES[family].op] == 2
-    assert report.count(f"({FAMILIES[family].activation}") >= 2
+    assert f"({FAMILIES[family].activation}" in report
+    assert int(report.splitlines()[-1].split()[0]) >= 2
     assert not any(type(module) is nn.Linear for module in model.modules())
 
 
@@ -44,7 +45,8 @@ def test_outputs_and_gradients_match_with_the_same_dropout(device, family, train
     original, x = build(family, device)
     converted = wg.convert(copy.deepcopy(original), force=True)
     assert_same_step(step(converted.train(training), x), step(original.train(training), x), 1e-4)
-    assert wg.report(converted).count(FAMILIES[family].activation) >= 2
+    assert FAMILIES[family].activation in wg.report(converted)
+    assert int(wg.report(converted).splitlines()[-1].split()[0]) >= 2
 
 
 @each_family
@@ -194,6 +196,44 @@ def test_accelerates_offloading(device, tmp_path, how, converts_first):
     wg.convert(model, force=True)
     with torch.no_grad():
         torch.testing.assert_close(forward(model, x), expected)
+        ops = our_ops(lambda: forward(model, x))
+        assert ops["linear"] + 3 * ops["gated_mlp"] == 15
+        assert f"{ops['gated_mlp']} fused, {ops['linear']} converted" in wg.report(model)
+        assert not our_ops(lambda: forward(wg.revert(model), x))
+
+
+def test_a_model_with_accelerates_hooks_can_be_quantized():
+    import accelerate
+
+    model, x = build("llama")
+    expected = forward(wg.convert(copy.deepcopy(model), quantize="int8"), x)
+    accelerate.hooks.attach_execution_device_hook(model, "cpu")
+    assert torch.equal(forward(wg.convert(model, quantize="int8"), x), expected)
+
+
+def test_the_class_that_fsdp_finds_by_name_matches_every_layer_of_a_partly_converted_model():
+    from transformers.trainer_pt_utils import get_module_class_from_name
+
+    model, _ = build("bert")
+    wg.convert(model, filter=lambda module, name: "layer.1" not in name)
+    kind = get_module_class_from_name(model, "BertLayer")
+    assert type(model.bert.encoder.layer[0]) is kind is not type(model.bert.encoder.layer[1])
+    assert [module for module in model.modules() if isinstance(module, kind)] == list(model.bert.encoder.layer)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("kind", "dynamo"), [("converted", True), ("converted", False), ("built", True)])
+def test_onnx_export_gives_standard_operators(tmp_path, kind, dynamo):
+    import onnx.reference
+
+    layers = [nn.Linear(8, 16), nn.GELU(), transformers.pytorch_utils.Conv1D(8, 16), nn.LayerNorm(8), nn.Linear(8, 8)]
+    own = [wg.FusedLinear(8, 8, activation="relu2"), wg.GatedMLP(8, 16), wg.MLP(8, 16)]
+    model, x = wg.convert(nn.Sequential(*(layers if kind == "converted" else own)).eval()), torch.randn(3, 8)
+    torch.onnx.export(model, (x,), tmp_path / "model.onnx", input_names=["x"], dynamo=dynamo)
+    stored = onnx.load(tmp_path / "model.onnx")
+    assert {node.domain for node in stored.graph.node} == {""}
+    (y,) = onnx.reference.ReferenceEvaluator(stored).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(y), model(x))
 
 
 @pytest.mark.gpu

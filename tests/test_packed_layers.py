@@ -261,7 +261,7 @@ def damaged(metadata):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("format", lambda tensor: tensor + 1, "format version 2, but this release reads only 1"),
+        ("format", lambda tensor: tensor + 1, "format version 2, but this release reads only 1 to 1"),
         ("format", lambda tensor: tensor - torch.tensor([0, 0, 0, 1, 0]), r"stored as \w+ of \[9, 69\]"),
         ("format", lambda tensor: None, "its weight_format is missing"),
         ("metadata", damaged, "metadata is damaged at row 5"),

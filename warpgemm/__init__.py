@@ -46,6 +46,7 @@ __all__ = [
     "use_arch",
 ]
 __version__ = "0.1.0"
+_backend.add_to_cache_keys(__version__)
 
 # Pickles then name `warpgemm.Linear`, whichever private file comes to hold it.
 for _public in (MLP, Arch, FusedLinear, GatedMLP, Linear, OpClass, Plan, QuantizedLinear, SparseLinear, SparseWeight):

@@ -2,14 +2,13 @@
 
 import argparse
 import copy
-import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import warpgemm as wg
@@ -84,17 +83,6 @@ class _Products(TorchFunctionMode):
         self.counts[x.shape[:-1].numel(), len(weight), x.shape[-1], epilogue, kernel] += 1
 
 
-def _print_fusions(model: nn.Module) -> None:
-    """The report's fused blocks, with those that differ only by a number in their name on one line."""
-    blocks = Counter(
-        (re.sub(r"\b\d+\b", "*", name), formula)
-        for name, formula in re.findall(r"^(.*?) +fused {6}(.*)", wg.report(model), re.MULTILINE)
-    )
-    print(f"\n{'blocks':>6}  fused as" if blocks else "\nno block is fused; warpgemm.report(model) says why")
-    for (name, formula), count in blocks.items():
-        print(f"{count:>6}  {name}: {formula}")
-
-
 def _print_products(products: _Products) -> None:
     width = max(len("epilogue"), *(len(epilogue) for *_, epilogue, _ in products.counts))
     print(f"\n{'calls':>6} {'M':>7} {'N':>7} {'K':>7}  {'epilogue':<{width}}  kernel")
@@ -111,7 +99,7 @@ def _compare(workload: Workload, on_gpu: bool) -> None:
     if not products.counts:
         raise DemoError("this model calls no nn.Linear or Conv1D, so there is nothing to convert")
 
-    _print_fusions(converted)
+    print(f"\n{wg.report(converted)}")
     _print_products(products)
     difference = actual.double() - expected
     print(

@@ -9,11 +9,13 @@ from importlib import metadata
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import fx
 
-from warpgemm import _modes
+from warpgemm import _modes, _native
 from warpgemm._fusion.patterns import Fusion, Rewriter
-from warpgemm._fusion.spellings import are_equal, example, layer, mark_layers
+from warpgemm._fusion.spellings import are_equal, example, layer, mark_layers, shape_of
+from warpgemm._recomputation import has_memory_budget
 
 # ruff: noqa: ANN401 - a node's arguments may be anything
 
@@ -24,10 +26,13 @@ class _OpRewriter(Rewriter):
 
     def allows(self, fusion: Fusion) -> bool:
         """Nothing may broadcast or promote, and the result must have the layout that it had."""
+        if has_memory_budget():
+            return False
         result, product = example(fusion.result), example(fusion.down or fusion.gate)
-        pairs = [(fusion.gate, fusion.up), (fusion.down or fusion.gate, fusion.residual)]
-        for first, second in ((example(one), example(other)) for one, other in pairs if other):
-            if second is None or second.dtype != first.dtype or not are_equal(first.shape, second.shape):
+        for first, second in [(fusion.gate, fusion.up), (fusion.down or fusion.gate, fusion.residual)]:
+            if second and not (
+                are_equal(shape_of(first), shape_of(second)) and example(first).dtype == example(second).dtype
+            ):
                 return False
         if fusion.residual and not example(fusion.residual).is_contiguous():
             return False
@@ -93,6 +98,14 @@ def compile_graph(
     settings = {**list_mode_options(mode or "default"), **(options or {})}
     compiled: Any = compile_fx(module, inputs, config_patches=settings)
     return compiled  # type: ignore[no-any-return]
+
+
+def add_to_cache_keys(version: str) -> None:
+    """Our ops' decompositions and backward passes are traced into the graphs that the compiler caches on disk.
+
+    Its keys cover this setting, which exists to give the versions of code that it cannot see.
+    """
+    torch._inductor.config.unsafe_marked_cacheable_functions["warpgemm"] = f"{version} {_native.SOURCE_DIGEST}"
 
 
 def _has_entry_point() -> bool:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from warpgemm import _modes
+from warpgemm._activations import Activation, activation_name
 from warpgemm._functional import activate
 from warpgemm._layers import feed_forward, has_global_hooks, is_plain
-from warpgemm._modules import Linear, check_activation
+from warpgemm._modules import Linear
 from warpgemm._packed_modules import PackedLinear
 
 
@@ -39,11 +40,10 @@ class MLP(nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
-        activation: str | None = "gelu",
+        activation: Activation = "gelu",
     ) -> None:
         super().__init__()
-        check_activation(activation, "MLP")
-        self.activation = activation
+        self.activation = activation_name(activation, "MLP")
         self.fc1 = Linear(in_features, hidden_features, bias, device, dtype)
         self.fc2 = Linear(hidden_features, in_features if out_features is None else out_features, bias, device, dtype)
 
@@ -72,11 +72,10 @@ class GatedMLP(nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
-        activation: str | None = "silu",
+        activation: Activation = "silu",
     ) -> None:
         super().__init__()
-        check_activation(activation, "GatedMLP")
-        self.activation = activation
+        self.activation = activation_name(activation, "GatedMLP")
         self.gate_proj = Linear(in_features, hidden_features, bias, device, dtype)
         self.up_proj = Linear(in_features, hidden_features, bias, device, dtype)
         out_features = in_features if out_features is None else out_features

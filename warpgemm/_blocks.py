@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from warpgemm import _modes
+from warpgemm._activations import Activation, activation_name
 from warpgemm._functional import has_subclass, linear
 
 _gated_linear: Callable[..., Tensor] = torch.ops.warpgemm.gated_linear.default
@@ -20,13 +21,15 @@ def gated_linear(
     gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
     *,
-    activation: str | None = "silu",
+    activation: Activation = "silu",
 ) -> Tensor:
     """Computes `activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)` in one kernel.
 
     The weights have one shape, and are never repacked: two parameters, or the halves of one. The arguments are as for
     `linear`.
     """
+    if type(activation) is not str:
+        activation = activation_name(activation, "gated_linear")
     if has_subclass(x, gate_weight, up_weight, gate_bias, up_bias):
         if up_weight.shape != gate_weight.shape:
             raise ValueError(
@@ -44,7 +47,7 @@ def mlp(
     b1: Tensor | None = None,
     b2: Tensor | None = None,
     *,
-    activation: str | None = "gelu",
+    activation: Activation = "gelu",
     residual: Tensor | None = None,
 ) -> Tensor:
     """Computes `activation(x @ w1.T + b1) @ w2.T + b2 + residual` in two kernels.
@@ -52,6 +55,8 @@ def mlp(
     Beside its input and weights, it keeps only the activation's argument for backward. The arguments are as for
     `linear`.
     """
+    if type(activation) is not str:
+        activation = activation_name(activation, "mlp")
     if has_subclass(x, w1, w2, b1, b2, residual):
         return linear(linear(x, w1, b1, activation=activation), w2, b2, residual=residual)
     return _mlp(x, w1, w2, b1, b2, residual, activation=activation, **_modes.keywords)
@@ -66,13 +71,15 @@ def gated_mlp(
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     *,
-    activation: str | None = "silu",
+    activation: Activation = "silu",
     residual: Tensor | None = None,
 ) -> Tensor:
     """Computes `gated_linear(x, ...) @ down_weight.T + down_bias + residual` in two kernels: Llama's block.
 
     Beside its input and weights, it keeps only the gate's and the up projection's sums for backward.
     """
+    if type(activation) is not str:
+        activation = activation_name(activation, "gated_mlp")
     tensors = (x, gate_weight, up_weight, down_weight, gate_bias, up_bias, down_bias, residual)
     if has_subclass(*tensors):
         hidden = gated_linear(x, gate_weight, up_weight, gate_bias, up_bias, activation=activation)

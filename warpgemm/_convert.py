@@ -4,17 +4,24 @@ A module is converted by changing its class. So its parameters, hooks, names and
 or to them, stay as they were; but for a weight that is packed.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
 from torch import nn
 
+from warpgemm import _invariance
 from warpgemm._converted import block_class, conv1d_class, methods_of
-from warpgemm._fusion.methods import fused_methods
+from warpgemm._coverage import is_converted
+from warpgemm._fusion.programs import fused_methods
 from warpgemm._layers import base_of, is_conv1d
-from warpgemm._modules import Linear
+from warpgemm._level import is_level, product_dtype
+from warpgemm._modules import FusedLinear, Linear
 from warpgemm._pack_layers import orient_adapter, pack, packed_weights, packer_for, unpack
+from warpgemm._packed_modules import PackedLinear
 from warpgemm._subclasses import original_class, without
+from warpgemm._wrappers import autocasts_of, execution_device, set_class
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
@@ -59,6 +66,31 @@ def _new_classes(model: nn.Module, filter: Filter | None, force: bool) -> dict[n
     return classes
 
 
+def _why_nothing_changes(model: nn.Module, layers: list[nn.Module], force: bool) -> str | None:
+    """If converting these layers will change nothing: why, and what would. A model that is converted has been told."""
+    ours = [module for module in model.modules() if isinstance(module, (Linear, FusedLinear, PackedLinear))]
+    if not layers:
+        return None if ours else "the model has no plain nn.Linear or Conv1D that the filter accepts"
+    if force or autocasts_of(model) or all(layer in ours or is_converted(layer) for layer in layers):
+        return None
+    weights = [(layer, weight) for layer in layers if (weight := layer._parameters.get("weight")) is not None]
+    places = {
+        (device := execution_device(layer) or weight.device, product_dtype(weight, device)) for layer, weight in weights
+    }
+    may_move = any(device.type != "cuda" for device, _ in places) and torch.cuda.device_count() > 0
+    if not places or may_move or any(is_level(*place, is_fused=True) for place in places):
+        return None
+    device, dtype = min(places, key=str)
+    if is_level(device, torch.bfloat16, is_fused=True):
+        remedy = "Cast it to bfloat16 or float16, or run it under autocast"
+    else:
+        remedy = "They are the default for 16-bit floats on an H100, with a build for 9.0"
+    return (
+        f"our kernels are not measured to be as fast as PyTorch's for {dtype} on {device}, so the model will go on "
+        f"using PyTorch's. {remedy}; force=True uses ours anyway"
+    )
+
+
 def convert(
     model: Model,
     *,
@@ -72,6 +104,7 @@ def convert(
 
     A block is known by what its code computes. `report` lists what was done. Subclasses of `nn.Linear` keep their own
     behaviour. Converting again is harmless, and applies the new `force`. If anything raises, nothing is converted.
+    It warns if the model will run just as before.
 
     Args:
         model: Any module, a lone `nn.Linear` too.
@@ -89,12 +122,15 @@ def convert(
     classes = _new_classes(model, filter, bool(force))
     layers = [module for module, kind in classes.items() if kind is Linear or is_conv1d(module)]
     weights = packed_weights(model, layers, packer) if packer else {}
+    if not weights and (reason := _why_nothing_changes(model, layers, bool(force))):
+        warnings.warn(f"warpgemm.convert will change nothing: {reason}.", stacklevel=2)
+    _invariance.forget()
     has_16_bits = bool(weights) and any(parameter.itemsize == 2 for parameter in model.parameters())
     for module, kind in classes.items():
         if module in weights:
             pack(module, weights[module], has_16_bits)
         elif type(module) is not Linear or is_converted_linear(module):  # one that was built so has no `force`
-            object.__setattr__(module, "__class__", kind)
+            set_class(module, kind)
             if kind is Linear:
                 vars(module)["_only_where_level"] = not force
     return model
@@ -106,15 +142,16 @@ def revert(model: Model) -> Model:
     A layer that it made sparse or quantized gets a new, dense weight with the values that it now has.
     """
     check_model(model, "revert")
+    _invariance.forget()
     for module in model.modules():
         unpack(module)
         kind, original = type(module), original_class(module)
         if is_converted_linear(module):
             del vars(module)["_only_where_level"]
-            object.__setattr__(module, "__class__", without(kind, Linear, nn.Linear))
+            set_class(module, without(kind, Linear, nn.Linear))
         elif original is not kind:
             converted = kind.__mro__[kind.__mro__.index(original) - 1]
-            object.__setattr__(module, "__class__", without(kind, converted, original))
+            set_class(module, without(kind, converted, original))
     for module in model.modules():
         orient_adapter(module)
     return model

@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from warpgemm import _modes
-from warpgemm._functional import linear
-from warpgemm._fusion.methods import Method, fused_methods
+from warpgemm._functional import is_exporting_to_onnx, linear
+from warpgemm._fusion.methods import Method
+from warpgemm._fusion.programs import fused_methods
 from warpgemm._layers import is_conv1d
 from warpgemm._level import costs_speed
 from warpgemm._subclasses import original_class, own_class, replacement, subclass
@@ -57,8 +58,10 @@ def conv1d_class(original: Any, force: bool) -> type:  # noqa: ANN401
     """On our kernels, as `Linear` is."""
 
     def run(layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Any:  # noqa: ANN401
-        if len(args) == 1 and not kwargs and (force or _modes.keywords or not costs_speed(layer.weight)):
-            return linear(args[0], layer.weight.t(), layer.bias)
+        inputs = (*args, kwargs["x"]) if list(kwargs) == ["x"] else () if kwargs else args
+        is_ours = len(inputs) == 1 and not is_exporting_to_onnx()
+        if is_ours and (force or _modes.keywords or not costs_speed(layer.weight)):
+            return linear(inputs[0], layer.weight.t(), layer.bias)
         return original.forward(layer, *args, **kwargs)
 
     return _converted_class(original, force, (), forward=replacement(original.forward, run))
@@ -69,7 +72,7 @@ def blank(version: int, original: type[nn.Module], force: bool) -> nn.Module:
 
     Its children have theirs by then, unless the copy began at one that refers back to it. Then it stays unfused.
     """
-    if version != _PICKLE_VERSION:
+    if version not in range(1, _PICKLE_VERSION + 1):
         raise ValueError(
             f"warpgemm: this module was pickled in format {version}, but this release reads only up to "
             f"{_PICKLE_VERSION}; upgrade warpgemm"

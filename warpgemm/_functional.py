@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from warpgemm import _modes, _native
+from warpgemm._activations import Activation, activation_name
 from warpgemm._native import OpClass, Plan
 from warpgemm._packed import PackedWeight
 
@@ -16,8 +17,9 @@ _linear: Callable[..., Tensor] = torch.ops.warpgemm.linear.default
 _gemm: Callable[..., Tensor] = torch.ops.warpgemm.gemm.default
 _activate: Callable[[Tensor, str, bool], Tensor] = torch.ops.warpgemm._activate.default
 
-# Tensors as they are, and as tracing presents them. Any other subclass knows F.linear, but not our ops.
-_PLAIN: tuple[type, ...] = (Tensor, torch.nn.Parameter, type(None), FakeTensor, FunctionalTensor)
+# Any subclass but these knows F.linear, but not our ops.
+_PLAIN: tuple[type, ...] = (Tensor, torch.nn.Parameter, type(None))
+_STAND_INS: tuple[type, ...] = (FakeTensor, FunctionalTensor)  # plain tensors, as tracing presents them
 
 if torch.distributed.is_available():
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -27,10 +29,19 @@ if torch.distributed.is_available():
     _PLAIN += (AsyncCollectiveTensor,)  # a collective's result, which waits for it and then is a plain tensor
 
 
+def is_exporting_to_onnx() -> bool:
+    """ONNX has no operator for our ops, so PyTorch's must be traced. The first two tests are the cheap ones."""
+    return bool(torch.compiler.is_exporting() or torch._C._is_tracing()) and torch.onnx.is_in_onnx_export()
+
+
 def has_subclass(*tensors: Tensor | PackedWeight | None) -> bool:
-    """Whether a block must go layer by layer: for a packed weight, DTensor, or a subclass left to `F.linear`."""
-    for tensor in tensors:  # noqa: SIM110 - cheaper than a generator, on the hot path
-        if type(tensor) not in _PLAIN and isinstance(tensor, (Tensor, PackedWeight)):
+    """Whether a block must go layer by layer: for a packed weight, DTensor, or a tensor that is left to `F.linear`."""
+    for tensor in tensors:
+        if (
+            type(tensor) not in _PLAIN
+            and isinstance(tensor, (Tensor, PackedWeight))
+            and (type(tensor) not in _STAND_INS or is_exporting_to_onnx())
+        ):
             return True
     return False
 
@@ -40,9 +51,10 @@ def _code(op_class: OpClass | None) -> int | None:
     return int(op_class) if isinstance(op_class, OpClass) else op_class
 
 
-def activate(x: Tensor, activation: str | None) -> Tensor:
+def activate(x: Tensor, activation: Activation) -> Tensor:
     """The activation alone, in ATen's ops."""
-    return x if activation is None else _activate(x, activation, _modes.is_batch_invariant())
+    name = activation_name(activation, "linear")
+    return x if name is None else _activate(x, name, _modes.is_batch_invariant())
 
 
 def _check_packed_op_class(weight: PackedWeight, op_class: OpClass | None) -> None:
@@ -90,7 +102,7 @@ def linear(
     weight: Tensor | PackedWeight,
     bias: Tensor | None = None,
     *,
-    activation: str | None = None,
+    activation: Activation = None,
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     op_class: OpClass | None = None,
@@ -101,11 +113,14 @@ def linear(
         x: `[..., in_features]`, with any strides.
         weight: `[out_features, in_features]`, of the dtype of `x`; or that of a sparse or quantized layer.
         bias: `[out_features]`, or whatever else `F.linear` would broadcast.
-        activation: None, "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid" or "tanh".
+        activation: None, "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu", "silu", "sigmoid" or "tanh"; or PyTorch's
+            own module or function for one, such as `nn.GELU()` or `F.silu`.
         residual: Broadcasts to the result. A float32 one promotes a 16-bit result, as `+` does.
         out_dtype: The dtype of `x`, or float32 beside 16-bit operands.
         op_class: Insists on a family of GPU kernels, and raises if none of them can run.
     """
+    if activation is not None and type(activation) is not str:  # the op checks a name
+        activation = activation_name(activation, "linear")
     if has_subclass(x, weight, bias, residual):
         return _linear_by_subclass(x, weight, bias, activation, residual, out_dtype, op_class)
     if activation is None and out_dtype is None and op_class is None and not _modes.keywords:
@@ -130,7 +145,7 @@ def gemm(
     alpha: float = 1.0,
     beta: float = 1.0,
     bias: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     out_dtype: torch.dtype | None = None,
     op_class: OpClass | None = None,
 ) -> Tensor:
@@ -146,7 +161,7 @@ def gemm(
         bias,
         alpha=alpha,
         beta=beta,
-        activation=activation,
+        activation=activation_name(activation, "gemm"),
         out_dtype=out_dtype,
         op_class=_code(op_class),
         **_modes.keywords,
@@ -158,12 +173,13 @@ def explain(
     weight: Tensor | PackedWeight,
     bias: Tensor | None = None,
     *,
-    activation: str | None = None,
+    activation: Activation = None,
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     op_class: OpClass | None = None,
 ) -> Plan:
     """Says which kernel `linear` runs for these arguments under the current autocast state, and why."""
+    activation = activation_name(activation, "linear")
     if isinstance(weight, PackedWeight):
         _check_packed_op_class(weight, op_class)
         tensors = (x, weight.values, weight.metadata, bias, residual)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from warpgemm import _modes
 from warpgemm._blocks import gated_linear, gated_mlp, mlp
 from warpgemm._functional import activate, gemm, has_subclass, linear
 from warpgemm._level import product_dtype
@@ -31,7 +32,7 @@ ADDITIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def has_global_hooks() -> bool:
     """Whether every module's call is being watched."""
     return bool(
-        torch_module._global_forward_pre_hooks
+        len(torch_module._global_forward_pre_hooks) > _modes.own_hooks
         or torch_module._global_forward_hooks
         or torch_module._global_backward_pre_hooks
         or torch_module._global_backward_hooks
@@ -79,6 +80,11 @@ def is_layer(module: object) -> bool:
 def _adapters(lora: Any) -> list[str]:  # noqa: ANN401
     is_off = lora.disable_adapters or lora.merged
     return [] if is_off else [name for name in lora.active_adapters if name in lora.lora_A]
+
+
+def has_adapters(layer: nn.Module) -> bool:
+    """Whether it is a LoRA wrapper whose adapters are at work."""
+    return _is_lora(layer) and bool(_adapters(layer))
 
 
 def _is_plain_lora(lora: Any) -> bool:  # noqa: ANN401
@@ -172,7 +178,7 @@ def feed_forward(
     is_fused = first.update is None and (
         second is None or (second.update is None and second.weight.shape == first.weight.shape)
     )
-    if is_fused and down is not None and not (_is_lora(down) and _adapters(down)):
+    if is_fused and down is not None and not has_adapters(down):
         weight, bias = weight_of(down), base_of(down).bias
         if second is None:
             return mlp(x, first.weight, weight, first.bias, bias, activation=activation, residual=residual)

@@ -2,8 +2,18 @@
 
 import torch
 
-# (compute capability, dtype). docs/performance.md has the measurements.
-_LEVEL = frozenset({((9, 0), torch.bfloat16), ((9, 0), torch.float16)})
+from warpgemm._native import build_targets
+
+
+def _level_with(build: list[tuple[int, bool]]) -> frozenset[tuple[tuple[int, int], torch.dtype]]:
+    """Pairs of a compute capability and a dtype. docs/performance.md has the measurements.
+
+    They are of the wgmma kernels, which a build holds only as machine code for 9.0.
+    """
+    return frozenset({((9, 0), torch.bfloat16), ((9, 0), torch.float16)} if (90, False) in build else ())
+
+
+_LEVEL = _level_with(build_targets())
 
 _capabilities: dict[int, tuple[int, int]] = {}
 
@@ -19,14 +29,16 @@ def _capability(index: int) -> tuple[int, int]:
 
 def is_autocasting(weight: torch.Tensor) -> bool:
     """On the weight's device."""
-    return weight.device.type != "meta" and torch.is_autocast_enabled(weight.device.type)
+    kind = weight.device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
-def product_dtype(weight: torch.Tensor) -> torch.dtype:
-    """The dtype in which a layer with this weight multiplies."""
-    if is_autocasting(weight) and weight.dtype != torch.float64:
-        return torch.get_autocast_dtype(weight.device.type)
-    return weight.dtype
+def product_dtype(weight: torch.Tensor, device: torch.device | None = None) -> torch.dtype:
+    """The dtype in which a layer with this weight multiplies, on the weight's device or on the given one."""
+    kind, dtype = (device or weight.device).type, weight.dtype
+    if kind != "meta" and dtype != torch.float64 and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return dtype
 
 
 def is_level(device: torch.device, dtype: torch.dtype, is_fused: bool) -> bool:
@@ -40,4 +52,5 @@ def costs_speed(weight: torch.Tensor, is_fused: bool = False) -> bool:
     """Whether a layer with this weight might be slower on our ops."""
     if not isinstance(weight, torch.Tensor):  # a packed weight, or torch.fx's proxy
         return False
-    return not is_level(weight.device, product_dtype(weight), is_fused)
+    device = weight.device
+    return not is_level(device, product_dtype(weight, device), is_fused)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch._C import _get_sm_carveout_experimental, _set_sm_carveout_experimental
@@ -19,10 +19,25 @@ _blocks: dict[object, tuple[str, int]] = {}
 _lock = threading.Lock()
 _outer_carve_out: int | None = None
 
+# The global module hooks that are ours: one while `batch_invariant` is on.
+own_hooks = 0
+_watching = ExitStack()
+
 
 def is_batch_invariant() -> bool:
     """Whether that mode is on."""
     return "batch_invariant" in keywords
+
+
+def _watch_modules(is_on: bool) -> None:
+    global own_hooks
+    from warpgemm import _invariance  # which needs the layers, as they need this module
+
+    if is_on and not own_hooks:
+        _watching.enter_context(_invariance.watching())
+    elif not is_on:
+        _watching.close()
+    own_hooks = int(is_on)
 
 
 def _change(key: object, block: tuple[str, int] | None) -> None:
@@ -41,6 +56,7 @@ def _change(key: object, block: tuple[str, int] | None) -> None:
         elif had_carve_out:
             _set_sm_carveout_experimental(_outer_carve_out)
         keywords = modes
+        _watch_modules("batch_invariant" in modes)
         set_modes(modes.get("arch"), "batch_invariant" in modes)
 
 
@@ -79,7 +95,8 @@ def batch_invariant() -> Iterator[None]:
     """Gives a row the same bits whatever the size of its batch, its place in it, and how it lies in memory.
 
     A backward pass, a recomputed checkpoint and a captured CUDA graph keep the mode of their forward pass. A call that
-    cannot keep the promise raises. The CPU keeps it by computing one row at a time, slowly.
+    cannot keep the promise raises, as does a converted model that would multiply with PyTorch's kernels. The CPU
+    keeps it by computing one row at a time, slowly.
     """
     with _mode("batch_invariant", True):
         yield

@@ -5,17 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from warpgemm import _modes
-from warpgemm._functional import linear
+from warpgemm._activations import Activation, activation_name
+from warpgemm._functional import is_exporting_to_onnx, linear
 from warpgemm._level import costs_speed
-from warpgemm._native import ACTIVATIONS
-
-
-def check_activation(activation: str | None, module: str) -> None:
-    """Raises when a module is built, not at its first call."""
-    if activation is not None and activation not in ACTIVATIONS:
-        raise ValueError(
-            f"warpgemm.{module}: activation {activation!r} is unknown; use None or one of {', '.join(ACTIVATIONS)}"
-        )
 
 
 class Linear(nn.Linear):
@@ -29,9 +21,10 @@ class Linear(nn.Linear):
         """Computes `input @ weight.T + bias`."""
         weight = self.weight
         # TorchScript skips a block only under this very test.
-        if not torch.jit.is_scripting():  # noqa: SIM102
-            # accelerate keeps this method, and calls it even after `revert` has changed the class.
-            if isinstance(self, Linear) and (_modes.keywords or not (self._only_where_level and costs_speed(weight))):
+        if not torch.jit.is_scripting():
+            # Another library may have kept this method, and call it after `revert` has changed the class.
+            is_ours = isinstance(self, Linear) and not is_exporting_to_onnx()
+            if is_ours and (_modes.keywords or not (self._only_where_level and costs_speed(weight))):
                 return linear(input, weight, self.bias)
         return F.linear(input, weight, self.bias)
 
@@ -53,13 +46,12 @@ class FusedLinear(nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
-        activation: str | None = None,
+        activation: Activation = None,
     ) -> None:
         super().__init__()
-        check_activation(activation, "FusedLinear")
         self.in_features = in_features
         self.out_features = out_features
-        self.activation = activation
+        self.activation = activation_name(activation, "FusedLinear")
         self.weight = nn.Parameter(torch.empty(out_features, in_features, device=device, dtype=dtype))
         self.register_parameter(
             "bias", nn.Parameter(torch.empty(out_features, device=device, dtype=dtype)) if bias else None

@@ -12,6 +12,7 @@ from warpgemm._layers import is_conv1d, weight_of
 from warpgemm._packed import PackedWeight
 from warpgemm._packed_modules import PackedLinear, QuantizedLinear, SparseLinear
 from warpgemm._subclasses import original_class, without
+from warpgemm._wrappers import calls_its_classes_forward, set_class
 
 Packer = Callable[[Tensor], PackedWeight]
 
@@ -52,7 +53,10 @@ def packed_weights(model: nn.Module, layers: Iterable[nn.Module], packer: Packer
         if layer in stay:
             continue
         try:
-            if type(layer._parameters.get("weight")) is not nn.Parameter or "forward" in vars(layer):
+            weight, is_wrapped = layer._parameters.get("weight"), "forward" in vars(layer)
+            if not calls_its_classes_forward(layer):
+                raise ValueError("it has a forward of its own")
+            if type(weight) is not nn.Parameter or (is_wrapped and weight.is_meta):
                 raise ValueError("its weight is not a plain parameter: it is sharded, offloaded, or made by a hook")
             weights[layer] = packer(weight_of(layer))
         except (TypeError, ValueError) as error:
@@ -66,7 +70,7 @@ def pack(layer: Any, weight: PackedWeight, is_in_16_bit_model: bool) -> None:  #
     """The layer keeps its bias and hooks."""
     kind = original_class(layer) if vars(layer).pop("_only_where_level", None) is None else nn.Linear
     trains = layer._parameters.pop("weight").requires_grad
-    layer.__class__ = SparseLinear if weight._scheme == "sparse" else QuantizedLinear
+    set_class(layer, SparseLinear if weight._scheme == "sparse" else QuantizedLinear)
     layer._hold(weight, trains)
     vars(layer).update(_packed_from=(kind, trains), _widens=is_in_16_bit_model and weight.dtype == torch.float32)
 
@@ -84,7 +88,7 @@ def unpack(layer: Any) -> None:  # noqa: ANN401
     trains = layer.weight_values.requires_grad if own is SparseLinear else trains
     for name in ("weight_values", "weight_metadata", "weight_format", "_scheme", "_group", "_dtype", "_widens"):
         delattr(layer, name)
-    object.__setattr__(layer, "__class__", without(type(layer), own, kind))
+    set_class(layer, without(type(layer), own, kind))
     bias = layer._parameters.pop("bias")  # so that the state dict has its old order
     layer._parameters.update(
         weight=nn.Parameter(dense if issubclass(kind, nn.Linear) else dense.T.contiguous(), trains), bias=bias

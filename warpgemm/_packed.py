@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warpgemm import _modes, _native  # noqa: F401 - it registers the ops
+from warpgemm._packed_tensors import plain
 
 # Files hold a scheme as its place here.
 SCHEMES = ("sparse", "int8_weight", "int4_weight", "int8", "fp8")
@@ -50,10 +51,10 @@ def first_true(mask: Tensor) -> list[int] | None:
 
 def version_fault(version: object) -> str | None:
     """Why this release cannot read that format."""
-    if version == FORMAT_VERSION:
+    if version in range(1, FORMAT_VERSION + 1):
         return None
     return (
-        f"it is stored in format version {version}, but this release reads only {FORMAT_VERSION}: "
+        f"it is stored in format version {version}, but this release reads only 1 to {FORMAT_VERSION}: "
         "upgrade warpgemm, unless the file is damaged"
     )
 
@@ -71,6 +72,18 @@ def _refused(name: str) -> property:
         raise AttributeError(not_a_tensor(f"has no attribute {name!r}"))
 
     return property(refuse, refuse)
+
+
+def _on_rows(x: Any, function: Callable[[Tensor], Tensor]) -> Tensor:  # noqa: ANN401
+    """Applies a function of rows to all the rows of a nested tensor at once."""
+    if x.layout == torch.jagged:
+        return torch.nested.nested_tensor_from_jagged(function(x.values()), x.offsets(), x.lengths(), x._ragged_idx)
+    parts = x.unbind()
+    results = function(torch.cat([part.reshape(-1, part.shape[-1]) for part in parts]))
+    pieces = results.split([part.shape[:-1].numel() for part in parts])
+    return torch.nested.as_nested_tensor(
+        [piece.view(*part.shape[:-1], results.shape[-1]) for piece, part in zip(pieces, parts, strict=True)]
+    )
 
 
 class PackedWeight:
@@ -128,8 +141,14 @@ class PackedWeight:
         residual: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
+        if x.is_nested:
+            y = _on_rows(x, lambda rows: self._linear(rows, bias, activation, None, out_dtype))
+            return y if residual is None else y + residual
+        values, metadata = self.values, self.metadata
+        if not torch.compiler.is_dynamo_compiling() and torch._C._len_torch_dispatch_stack():
+            values, metadata = plain(values), plain(metadata)  # PyTorch's tracing modes refuse subclasses
         return _packed_linear(
-            x, self.values, self.metadata, bias, residual, *self._arguments(), activation, out_dtype, **_modes.keywords
+            x, values, metadata, bias, residual, *self._arguments(), activation, out_dtype, **_modes.keywords
         )
 
     def _dense(self) -> Tensor:

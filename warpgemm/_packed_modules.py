@@ -9,11 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from warpgemm import _quantized, _sparse
+from warpgemm import _packed_hosts, _quantized, _sparse
 from warpgemm._packed import FORMAT_VERSION, SCHEMES, PackedWeight, check_dtype, not_a_tensor, version_fault
+from warpgemm._packed_tensors import ADVICE, as_buffer, plain, restored
 
 Layer = TypeVar("Layer", bound="PackedLinear")
 Device = torch.device | str | int | None
+
+_STORED = ("weight_format", "weight_metadata", "weight_values")
 
 # ruff: noqa: ANN401 - overrides of nn.Module's untyped methods
 
@@ -65,6 +68,13 @@ class PackedLinear(nn.Linear):
             self.register_buffer("weight_values", weight.values)
         self.register_buffer("weight_metadata", weight.metadata)
         self.register_buffer("weight_format", torch.tensor(self._format(), device=weight.device))
+        self._protect_buffers()
+        _packed_hosts.prepare()
+
+    def _protect_buffers(self) -> None:
+        for name, buffer in self._buffers.items():
+            if name in _STORED and buffer is not None:
+                self._buffers[name] = as_buffer(buffer)
 
     def _format(self) -> list[int]:
         return [FORMAT_VERSION, SCHEMES.index(self._scheme), self.out_features, self.in_features, self._group]
@@ -74,19 +84,22 @@ class PackedLinear(nn.Linear):
 
     def _fault(self, state: Mapping[str, Any], prefix: str) -> str | None:
         """What is wrong with stored tensors. If all are missing, that is for `load_state_dict` to say."""
-        names = ("weight_format", "weight_metadata", "weight_values")
-        stored = [state.get(prefix + name) for name in names]
+        stored = [state.get(prefix + name) for name in _STORED]
         if all(tensor is None for tensor in stored):
             is_dense = prefix + "weight" in state  # which `strict=False` would drop
             return "it is stored dense; load it before the layer is converted" if is_dense else None
-        for name, tensor in zip(names, stored, strict=True):
+        for name, tensor in zip(_STORED, stored, strict=True):
             if not isinstance(tensor, Tensor):
                 return f"its {name} is missing"
             if name == "weight_format" and not tensor.is_meta:
                 format_ = tensor.flatten().tolist()
                 if fault := version_fault(format_[0] if format_ else None):
                     return fault
-                if format_ != self._format() and len(format_) == len(self._format()) and not tensor.is_floating_point():
+                if (
+                    format_[1:] != self._format()[1:]
+                    and len(format_) == len(self._format())
+                    and not tensor.is_floating_point()
+                ):
                     return f"it is stored as {_describe(format_)}, but the layer is {_describe(self._format())}"
             own = getattr(self, name)
             if tensor.shape != own.shape or not (
@@ -96,10 +109,21 @@ class PackedLinear(nn.Linear):
         return self._metadata_fault(state[prefix + "weight_metadata"])
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        if fault := self._fault(state, prefix):
+        # `state` is this layer's own copy of the dictionary.
+        averaged = []
+        for name in _STORED:
+            if name in self._buffers and isinstance(given := state.get(prefix + name), Tensor):
+                exact = restored(given, getattr(self, name))
+                state[prefix + name] = plain(given) if exact is None else exact
+                averaged += [name] if exact is None else []
+        fault = self._fault(state, prefix)
+        if averaged:
+            fault = f"{fault or f'arithmetic has changed its {averaged[0]}'}; {ADVICE}"
+        if fault:
             args[-1].append(f"warpgemm: {prefix}weight was not loaded: {fault}.")
         else:
             super()._load_from_state_dict(state, prefix, *args)
+            self._protect_buffers()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Raises for `weight`."""
@@ -115,6 +139,8 @@ class PackedLinear(nn.Linear):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if fault := fault or self._fault({**self._parameters, **self._buffers}, ""):
             raise ValueError(f"warpgemm.{type(self).__name__}: {fault}")
+        self._protect_buffers()
+        _packed_hosts.prepare()
 
     def _apply(self: Layer, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Layer:
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.weight_values.device)).dtype
@@ -127,6 +153,7 @@ class PackedLinear(nn.Linear):
         super()._apply(keeping_integers, recurse)  # type: ignore[no-untyped-call]
         if self.weight_format is not format_:  # `to_empty` loses its numbers
             self.weight_format = torch.tensor(self._format(), device=self.weight_format.device)
+        self._protect_buffers()
         return self
 
     @torch.no_grad()

@@ -72,6 +72,8 @@ def _rounded_to_int4(weight: Tensor, group: int) -> PackedWeight:
     # Halves cannot overflow. By the number 7.5, a GPU would round otherwise than a CPU.
     exact = (highest / 2 - lowest / 2) / lowest.new_full((), 7.5)
     scales = ((exact.contiguous().view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
+    if weight.dtype == torch.float16:  # whose smallest numbers have fewer than 8 bits
+        scales = torch.where(scales < 2**-16, (scales * 2**24).ceil() / 2**24, scales)
     divisors = scales.masked_fill(scales == 0, 1)
     zero_points = (-lowest / divisors).round()
     largest = min(torch.finfo(weight.dtype).max, torch.finfo(torch.float32).max)

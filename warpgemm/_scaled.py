@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from warpgemm import _modes
+from warpgemm._activations import Activation, activation_name
 
 _scaled_linear: Callable[..., Tensor] = torch.ops.warpgemm.scaled_linear.default
 _quantize_rows: Callable[[Tensor, torch.dtype], tuple[Tensor, Tensor]] = torch.ops.warpgemm.quantize_rows.default
@@ -31,7 +32,7 @@ def scaled_linear(
     bias: Tensor | None = None,
     *,
     out_dtype: torch.dtype,
-    activation: str | None = None,
+    activation: Activation = None,
     residual: Tensor | None = None,
 ) -> Tensor:
     """Computes `activation((x * x_scale) @ (weight * weight_scale).T + bias) + residual` in one kernel.
@@ -46,6 +47,7 @@ def scaled_linear(
         activation: As for `linear`.
         residual: Broadcasts to the result.
     """
+    activation = activation_name(activation, "scaled_linear")
     scales = _as_tensor(x_scale, x), _as_tensor(weight_scale, x)
     return _scaled_linear(
         x, weight, *scales, bias, residual, out_dtype=out_dtype, activation=activation, **_modes.keywords

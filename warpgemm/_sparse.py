@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from warpgemm import _modes
+from warpgemm._activations import Activation, activation_name
 from warpgemm._packed import FORMAT_VERSION, PackedWeight, check_dense_weight, first_true, version_fault
 
 WORD_COLUMNS = 64
@@ -149,12 +150,13 @@ def sparse_linear(
     weight: SparseWeight,
     bias: Tensor | None = None,
     *,
-    activation: str | None = None,
+    activation: Activation = None,
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`linear` on the sparse tensor cores. Gradients reach `x`, the addends and `weight.values`."""
     _check_is_sparse(weight, "sparse_linear")
+    activation = activation_name(activation, "sparse_linear")
     tensors = (x, weight.values, weight.metadata, bias, residual)
     return _sparse_linear(
         *tensors, in_features=weight.shape[1], activation=activation, out_dtype=out_dtype, **_modes.keywords

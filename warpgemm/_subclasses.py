@@ -44,10 +44,23 @@ def replacement(original: types.FunctionType, run: Run) -> Callable[..., Any]:
     return copy
 
 
+@functools.cache
+def _metaclass(base: type) -> type:
+    def is_instance(kind: type, value: object) -> bool:
+        # FSDP's wrapping by name takes the first class of that name, and wraps its instances. In a model that is partly
+        # converted, or whose blocks differ in their fusions, those must be all instances of the original.
+        original = vars(kind).get("_warpgemm_original")
+        return type.__instancecheck__(kind, value) if original is None else isinstance(value, original)
+
+    return type("Converted", (base,), {"__instancecheck__": is_instance})
+
+
 def subclass(original: type, members: Mapping[str, object]) -> type:
-    """Of the same name."""
+    """With the same name, and for `isinstance` the same instances."""
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(original)(original.__name__, (original,), {**names, **members, "_warpgemm_original": original})
+    namespace = {**names, **members, "_warpgemm_original": original}
+    made: type = _metaclass(type(original))(original.__name__, (original,), namespace)
+    return made
 
 
 def without(kind: type, converted: type, original: type) -> type:

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-from warpgemm._fusion.symbols import UnfollowableError
-
 # ruff: noqa: ANN401 - traced code passes anything
 
 # By the start of their names, which vary with Python's version.
@@ -21,6 +19,12 @@ _REFUSED_INSTRUCTIONS = {
     "defines a function or imports a module": ("MAKE_FUNCTION", "IMPORT_"),
 }
 
+TENSOR_FLAGS = ("is_cuda", "requires_grad")  # the only attributes whose symbols stand for True or False
+
+
+class UnfollowableError(Exception):
+    """The code does something that a graph cannot hold. The message follows "it"."""
+
 
 def is_literal(value: Any) -> bool:
     """Whether a graph can hold it as it is."""
@@ -29,38 +33,127 @@ def is_literal(value: Any) -> bool:
     return type(value) in (type(None), bool, int, float, str, torch.dtype)
 
 
+@functools.lru_cache(maxsize=4096)
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
 def check_code(function: Any) -> None:
-    """Raises unless running it on symbols shows all that it does."""
+    """Raises unless running the function on symbols shows all that it does."""
     if not inspect.isfunction(function) or function.__closure__:
         raise UnfollowableError("is decorated, or uses `super` or a closure")
     if not is_literal((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())):
         raise UnfollowableError("has a default argument that is not a constant")
     if special := [name for name in function.__code__.co_names if name.startswith("__")]:
         raise UnfollowableError(f"uses {special[0]}")
-    instructions = list(dis.get_instructions(function))
     for reason, starts in _REFUSED_INSTRUCTIONS.items():
-        if any(instruction.opname.startswith(starts) for instruction in instructions):
+        if any(instruction.opname.startswith(starts) for instruction in _instructions(function.__code__)):
             raise UnfollowableError(reason)
-    for operand, test in itertools.pairwise(instructions):  # two symbols may stand for one object
-        if test.opname == "IS_OP" and (operand.opname != "LOAD_CONST" or test.is_jump_target):
-            raise UnfollowableError("compares two objects with `is`")
 
 
-def tests_for_none(function: types.FunctionType) -> bool:
-    """Or for another constant, with `is`, which a symbol cannot intercept."""
-    return any(one.opname == "IS_OP" or one.opname.endswith("_NONE") for one in dis.get_instructions(function))
+def tests_for_none(code: types.CodeType) -> bool:
+    """Whether the code tests a computed value for None. No symbol can intercept `is`, so any other such test raises.
+
+    Globals and attributes may be tested for any constant, because the tracer gives the code their real values.
+    """
+    found = False
+    instructions = [one for one in _instructions(code) if one.opname != "EXTENDED_ARG"]
+    for before, last, test in zip([instructions[0], *instructions], instructions, instructions[1:], strict=False):
+        if test.opname == "IS_OP":
+            if last.opname != "LOAD_CONST" or test.is_jump_target:  # two symbols may stand for one object
+                raise UnfollowableError("compares two objects with `is`")
+            constant, operand, follower = last.argval, before, last
+        elif test.opname.endswith("_NONE"):
+            constant, operand, follower = None, last, test
+        else:
+            continue
+        is_named = operand.opname in ("LOAD_ATTR", "LOAD_GLOBAL") and operand.argval not in TENSOR_FLAGS
+        if not is_named or follower.is_jump_target:
+            if constant is not None:
+                raise UnfollowableError(f"tests a computed value with `is {constant}`")
+            found = True
+    return found
+
+
+def reads_variable(code: types.CodeType, name: str) -> bool:
+    """Whether the code loads that local variable."""
+    loads = [one.argval for one in _instructions(code) if "LOAD_FAST" in one.opname]
+    return any(name in (names if isinstance(names, tuple) else (names,)) for names in loads)
+
+
+def _remaining(frame: types.FrameType) -> list[dis.Instruction]:
+    """From the instruction that the frame is running."""
+    return [one for one in _instructions(frame.f_code) if one.offset >= frame.f_lasti]
+
+
+def unpacked_count(frame: types.FrameType) -> int | None:
+    """The number of targets, if the frame is running `a, b = value`."""
+    running = _remaining(frame)[0]
+    return running.arg if running.opname == "UNPACK_SEQUENCE" else None
+
+
+def _always_raises(code: types.CodeType, offset: int) -> bool:
+    """Whether no `return` can be reached from there."""
+    successors = {}
+    for one, following in itertools.pairwise([*_instructions(code), None]):
+        assert one is not None
+        if one.opname.startswith("RETURN"):
+            successors[one.offset] = [-1]
+        elif one.opname != "RAISE_VARARGS":
+            jumps = [one.argval] if one.opcode in (*dis.hasjrel, *dis.hasjabs) else []
+            goes_on = following is not None and not (one.opname.startswith("JUMP") and "IF" not in one.opname)
+            successors[one.offset] = [*jumps, following.offset] if following and goes_on else jumps
+    reached = [offset]
+    for known in reached:  # grows as it goes
+        reached += [next_one for next_one in successors.get(known, ()) if next_one not in reached]
+    return -1 not in reached
+
+
+def required_truth(frame: types.FrameType) -> bool | None:
+    """If the frame is testing the condition of an `assert`, or of an `if` that only raises: the value that goes on."""
+    preparations = ("COMPARE_OP", "TO_BOOL", "EXTENDED_ARG")  # newer Pythons convert to bool before the jump
+    jump, *rest = itertools.dropwhile(lambda one: one.opname in preparations, _remaining(frame))
+    if "IF_TRUE" not in jump.opname and "IF_FALSE" not in jump.opname:
+        return None
+    jumps_on = "IF_TRUE" in jump.opname
+    if _always_raises(frame.f_code, jump.argval):
+        return not jumps_on
+    return jumps_on if _always_raises(frame.f_code, rest[0].offset) else None
 
 
 @functools.lru_cache(maxsize=4096)
 def _stored_by(code: types.CodeType) -> frozenset[str]:
-    names = {one.argval for one in dis.get_instructions(code) if one.opname == "STORE_ATTR"}
-    if {"setattr", "register_buffer"} & set(code.co_names):
+    names = {one.argval for one in dis.get_instructions(code) if one.opname in ("STORE_ATTR", "STORE_GLOBAL")}
+    if {"setattr", "register_buffer", "globals"} & set(code.co_names):
         names.update(constant for constant in code.co_consts if isinstance(constant, str))
     return frozenset(names).union(*(_stored_by(inner) for inner in code.co_consts if inspect.iscode(inner)))
 
 
-def stored_names(members: Iterable[Any]) -> set[str]:
-    """The attributes, of any object, that the functions among `members` assign to."""
+def _codes(members: Iterable[Any]) -> list[types.CodeType]:
     functions = [member for member in members if inspect.isfunction(member) or inspect.ismethod(member)]
     codes = [getattr(inspect.unwrap(function), "__code__", None) for function in functions]
-    return {name for code in codes if code and code.co_name != "__init__" for name in _stored_by(code)}
+    return [code for code in codes if code and code.co_name != "__init__"]
+
+
+def stored_names(members: Iterable[Any]) -> set[str]:
+    """The globals, and the attributes of any object, that the functions among `members` assign to."""
+    return {name for code in _codes(members) for name in _stored_by(code)}
+
+
+def multiplies_matrices(members: Iterable[Any]) -> bool:
+    """Whether one of the functions among `members` has a matrix product of its own."""
+    products = {"linear", "bilinear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "grouped_mm", "_grouped_mm"}
+    codes = _codes(members)
+    operators = (one.argrepr == "@" or "MATRIX_MULTIPLY" in one.opname for code in codes for one in _instructions(code))
+    return any(products.intersection(code.co_names) for code in codes) or any(operators)
+
+
+def only_reads_weight(members: Iterable[Any], child: str) -> bool:
+    """Whether the functions among `members` read `child.weight`, and never call that child."""
+    followers = [
+        following.argval if following.opname == "LOAD_ATTR" else None
+        for code in _codes(members)
+        for one, following in itertools.pairwise(_instructions(code))
+        if one.opname in ("LOAD_ATTR", "LOAD_METHOD") and one.argval == child
+    ]
+    return "weight" in followers and set(followers) <= {"weight", "bias"}

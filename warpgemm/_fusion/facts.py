@@ -99,19 +99,28 @@ def first_broken(module: nn.Module, facts: tuple[Fact, ...]) -> int | None:
 
 
 class Binding(NamedTuple):
-    """Of a name outside the module: a function's code, one of its globals, or an attribute of a Python module."""
+    """Of a name outside the module: a function's code, one of its globals, or an attribute of a global object."""
 
     owner: Any
     name: str
     value: Any
+    is_constant: bool = False  # compared by value, not by identity
     is_global: bool = False
+
+    # A global object may be unhashable, or define `==` as it likes.
+    def __hash__(self) -> int:
+        return hash((id(self.owner), self.name))
+
+    def __eq__(self, other: Any) -> bool:
+        return self.owner is other.owner and self.name == other.name and self.value is other.value
 
 
 def first_rebound(bindings: tuple[Binding, ...]) -> str | None:
-    """The first name that now means something else, as after a patch or a notebook's reload."""
-    for owner, name, value, is_global in bindings:
-        if (owner.__globals__.get(name) if is_global else getattr(owner, name, None)) is not value:
-            return f"{owner.__name__}'s {name}"
+    """The first name that now means something else, as after a patch, a notebook's reload or a change of a flag."""
+    for owner, name, expected, by_value, is_global in bindings:
+        value = owner.__globals__.get(name, _MISSING) if is_global else getattr(owner, name, _MISSING)
+        if not (is_constant(value, (type(expected), expected)) if by_value else value is expected):
+            return f"the global {name}" if is_global else f"{getattr(owner, '__name__', 'a global object')}'s {name}"
     return None
 
 

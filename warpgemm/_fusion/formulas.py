@@ -1,6 +1,7 @@
 """Names an activation by its values, however its formula is spelled.
 
-Only smooth operations and ReLU are evaluated, so a formula that agrees at these points agrees between them.
+A formula is arithmetic around one smooth function, or around ReLUs of its input. It then has no bump that could hide
+between the points at which it is evaluated.
 """
 
 import math
@@ -95,6 +96,9 @@ def _evaluate(source: Node, formula: Sequence[Node], x: float) -> float:
 
 def identify(source: Node, formula: Sequence[Node]) -> str | None:
     """The activation that `formula`, a run of element-wise nodes, computes from `source`."""
+    curves = [node for node in formula if operation(node) in ("erf", "tanh", "sigmoid", "gelu", "silu")]
+    if len(curves) > 1 or any(operation(node) == "relu" and node.args[0] is not source for node in formula):
+        return None
     try:
         values = [_evaluate(source, formula, x) for x in _POINTS]
     except (ArithmeticError, TypeError, ValueError):  # a pole, or an argument such as `alpha`

@@ -4,6 +4,7 @@ layer -> [activation -> [* second layer] -> [down layer]] -> [+ residual]
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torch.fx import Graph, Node
@@ -11,7 +12,7 @@ from torch.fx import Graph, Node
 from warpgemm._fusion.formulas import identify, is_elementwise, is_in_place, operation
 
 # They neither change a tensor nor draw random numbers. Later releases of torch trace `.T` and `.mT` as ATen's ops.
-_LOOKUPS = ("getattr", "getitem", "size", "item", "chunk", "t", "numpy_T", "mT")
+_LOOKUPS = ("getattr", "getitem", "size", "Size", "item", "chunk", "view", "t", "numpy_T", "mT", "_assert", "_check")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,19 @@ class Fusion:
         return self.nodes[-1]
 
 
+def has_no_effect(node: Node) -> bool:
+    """Whether other work may move past it: it changes no tensor and no mode, and draws no random numbers."""
+    if node.op in ("placeholder", "get_attr") or node.meta.get("has_no_effect"):
+        return True
+    return (is_elementwise(node) or operation(node) in _LOOKUPS) and not is_in_place(node)
+
+
+def nodes_between(first: Node, last: Node) -> Iterator[Node]:
+    """In the graph's order, without either."""
+    while first is not last and (first := first.next) is not last:
+        yield first
+
+
 def _argument(node: Node, position: int, name: str, default: object = None) -> object:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
@@ -43,7 +57,9 @@ def _only_user(node: Node) -> Node | None:
 def _partner(node: Node, name: str) -> tuple[Node, Node] | None:
     """The binary operation that alone uses `node`, and its other operand."""
     user = _only_user(node)
-    if user is None or operation(user) != name or user.kwargs or not len(user.args) == len(user.all_input_nodes) == 2:
+    if user is None or operation(user) != name or user.kwargs or len(user.all_input_nodes) != 2:
+        return None
+    if list(user.args) != user.all_input_nodes:  # `(y,) + others` joins two tuples
         return None
     return user, next(other for other in user.all_input_nodes if other is not node)
 
@@ -63,7 +79,8 @@ def _activation(source: Node) -> tuple[str, list[Node]] | None:
     reached = [source]
     for known in reached:  # grows as it goes, each node after its inputs
         for user in known.users:
-            is_safe = is_elementwise(user) and (not is_in_place(user) or _only_user(known) is user)
+            # Other users of a value that is overwritten would read the new one, which `identify` does not know.
+            is_safe = is_elementwise(user) and (not is_in_place(user) or _only_user(user.all_input_nodes[0]) is user)
             if is_safe and user not in reached and all(operand in reached for operand in user.all_input_nodes):
                 reached.append(user)
     for end in range(len(reached), 1, -1):
@@ -165,10 +182,5 @@ class Rewriter(ABC):
 
     def _is_sound(self, fusion: Fusion) -> bool:
         """The fused node stands where the last one did, so nothing before that may change the first one's inputs."""
-        node = min(fusion.nodes)
-        while node is not fusion.result:
-            is_pure = (is_elementwise(node) or operation(node) in _LOOKUPS) and not is_in_place(node)
-            if not (node in fusion.nodes or is_pure or self.is_layer(node) or node.op in ("placeholder", "get_attr")):
-                return False
-            node = node.next
-        return self.allows(fusion)
+        others = (node for node in nodes_between(min(fusion.nodes), fusion.result) if node not in fusion.nodes)
+        return all(has_no_effect(node) or self.is_layer(node) for node in others) and self.allows(fusion)

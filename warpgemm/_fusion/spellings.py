@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from warpgemm import _modes
 from warpgemm._functional import has_subclass
 from warpgemm._fusion.formulas import is_in_place, operation
+from warpgemm._fusion.patterns import has_no_effect, nodes_between
 from warpgemm._level import is_level
 
 # ruff: noqa: ANN401 - a node's arguments may be anything
@@ -25,10 +26,28 @@ def example(node: Any) -> Any:
     return value if value.is_floating_point() else None
 
 
-def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def _mark_reshaped(graph: fx.Graph) -> None:
+    """A call such as `x.transpose_(0, 1)` changes x's example too, which then misleads about the earlier nodes."""
+    reshaped = set()
+    for node in graph.nodes:
+        op = getattr(torch.ops.aten, f"{operation(node)}_", None) if is_in_place(node) else None
+        if op is not None and any(torch.Tag.inplace_view in getattr(op, name).tags for name in op.overloads()):
+            reshaped.add(id(example(node.args[0])))
+    for node in graph.nodes:
+        node.meta["warpgemm_is_reshaped"] = example(node) is not None and id(example(node)) in reshaped
+
+
+def shape_of(node: Any) -> torch.Size | None:
+    """If it is known for certain."""
+    return None if example(node) is None or node.meta.get("warpgemm_is_reshaped") else example(node).shape
+
+
+def are_equal(first: Sequence[Any] | None, second: Sequence[Any] | None) -> bool:
     """Of two shapes, whatever values their symbols take."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+    if first is None or second is None:
+        return False
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
 
 
@@ -38,7 +57,7 @@ def layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _has_dimensions(node: Any, count: int) -> bool:
-    return example(node) is not None and example(node).dim() == count
+    return (shape := shape_of(node)) is not None and len(shape) == count
 
 
 def _operands(node: fx.Node) -> tuple[Any, Any, Any] | None:
@@ -65,16 +84,20 @@ def _absorb(node: fx.Node, user: fx.Node, *args: Any) -> None:
 
 
 def _absorb_views(node: fx.Node) -> None:
-    """`layer(x.view(-1, K)).view(..., N)` is `layer(x)`."""
+    """`layer(x.view(-1, K)).view(..., N)` is `layer(x)`, if no tensor and no mode changes between the two views."""
     flat: Any = node.args[0]
     after = next(iter(node.users), node)
-    is_alias = operation(flat) == "view" or (operation(flat) == "reshape" and node.prev is flat)  # or as good as one
-    if len(node.users) != 1 or not is_alias or operation(after) not in ("view", "reshape"):
+    if len(node.users) != 1 or not {operation(flat), operation(after)} <= {"view", "reshape"}:
         return
-    x, rows, y, result = map(example, (flat.args[0], flat, node, after))
-    if x is None or result is None or (x.dtype, result.dtype) != (rows.dtype, y.dtype):
+    if not all(one is node or has_no_effect(one) or one.target is layer for one in nodes_between(flat, after)):
         return
-    if are_equal(x.shape[-1:], rows.shape[-1:]) and are_equal(result.shape, (*x.shape[:-1], y.shape[-1])):
+    nodes = flat.args[0], flat, node, after
+    x, rows, y, result = map(shape_of, nodes)
+    if x is None or rows is None or y is None or result is None:
+        return
+    dtypes = [example(one).dtype for one in nodes]  # `view` can also change the dtype
+    is_same = dtypes[0] == dtypes[1] and dtypes[2] == dtypes[3]
+    if is_same and are_equal(x[-1:], rows[-1:]) and are_equal(result, (*x[:-1], y[-1])):
         _absorb(node, after, flat.args[0], *node.args[1:])
 
 
@@ -85,8 +108,7 @@ def _absorb_bias(node: fx.Node) -> None:
         return
     bias = total.args[1] if total.args[0] is node else total.args[0]
     y, row = example(node), example(bias)
-    is_row = bias is not node and row is not None and are_equal(row.shape, y.shape[-1:])
-    if is_row and (row.dtype, row.device) == (y.dtype, y.device):
+    if bias is not node and are_equal(shape_of(bias), y.shape[-1:]) and (row.dtype, row.device) == (y.dtype, y.device):
         _absorb(node, total, x, weight, bias)
 
 
@@ -103,6 +125,7 @@ def _fold_pi(graph: fx.Graph) -> None:
 def mark_layers(graph: fx.Graph) -> None:
     """In place, where our ops would be no slower."""
     _fold_pi(graph)
+    _mark_reshaped(graph)
     for node in list(graph.nodes):
         found = _operands(node)
         if found and (_modes.keywords or is_level(example(node).device, example(node).dtype, is_fused=True)):

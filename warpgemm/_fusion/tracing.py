@@ -13,23 +13,19 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.fx import Graph
-from torch.fx.node import map_aggregate
 
 from warpgemm._fusion import facts
-from warpgemm._fusion.bytecode import check_code, is_literal, stored_names, tests_for_none
+from warpgemm._fusion.bytecode import UnfollowableError, check_code, is_literal, stored_names, tests_for_none
 from warpgemm._fusion.facts import Binding, Path, Test
 from warpgemm._fusion.formulas import home_of, is_elementwise, operation
-from warpgemm._fusion.symbols import Attribute, Global, UnfollowableError, Value
+from warpgemm._fusion.recording import Recording, call_layer, is_tensor
+from warpgemm._fusion.signatures import REQUIRED, Signature
+from warpgemm._fusion.symbols import Attribute, Global, Value
 from warpgemm._layers import is_layer
 from warpgemm._subclasses import original_function, own_class
 
 # ruff: noqa: ANN401 - traced code passes anything
-
-_GLOBAL_KINDS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, torch.dtype)
-_BUILTINS = {name: getattr(builtins, name) for name in ("len", "range", "enumerate", "zip", "int", "float")}
 
 
 class UnfollowableChildError(Exception):
@@ -39,14 +35,13 @@ class UnfollowableChildError(Exception):
         self.path = path
 
 
-def call_layer(x: Tensor, layer: nn.Module) -> Any:
-    """A layer's call in a graph."""
-    return layer(x)
-
-
 def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Any other module's."""
+    """The call, in a graph, of a module that is not a layer."""
     return module(*args, **kwargs)
+
+
+def _is_default(value: object, default: object) -> bool:
+    return facts.is_constant(value, (type(default), default))
 
 
 def _is_torchs(value: Any) -> bool:
@@ -67,36 +62,50 @@ class _Globals(dict[str, Any]):
 
 
 class Trace:
-    """The graph of a method, when it is given its required arguments alone, and all of them are tensors.
+    """Writes one path through a method into a `Recording`.
 
-    The graph's first input is the module. Each node's `meta["scopes"]` has the paths of the children whose `forward`
-    it came from. Every module's `training` reads as given, and those in `called` are not followed.
+    The graph's inputs are the module and the method's named arguments. With `any_arguments` they may be anything;
+    otherwise the required ones are tensors and the others have their defaults. Each node's `meta["scopes"]` has the
+    paths of the children whose `forward` it came from. Every module's `training` reads as given, and the children in
+    `called` are not followed.
     """
 
     def __init__(
-        self, module: nn.Module, function: types.FunctionType, training: bool, called: Collection[Path]
+        self,
+        recording: Recording,
+        module: nn.Module,
+        function: types.FunctionType,
+        training: bool,
+        any_arguments: bool,
+        called: Collection[Path],
     ) -> None:
-        self.graph = Graph()
         self.facts: dict[Path, tuple[Test, Any]] = {}
         self.bindings: list[Binding] = []
         self.layers: set[Path] = set()  # that are called, or whose weight is read
-        self.assumes_one_dtype = False
-        self._may_hide_none = self._tests_for_none = False
-        self._training, self._called = training, called
-        self._scopes: tuple[Path, ...] = ()
+        self._recording, self._training, self._any_arguments, self._called = recording, training, any_arguments, called
+        self._tests_for_none = self._calls_unknown_code = False
         self._objects: dict[Path, Any] = {(): module}
         self._symbols: dict[Path | int, Any] = {(): Attribute(self, ())}
-        self._nodes: dict[Path, Value] = {(): self._input("module")}
+        self._nodes: dict[Path, Value] = {(): recording.argument("module")}
 
-        inputs = [self._input("x") for _ in required_arguments(function)]
-        result = self._follow(function, (self._symbols[()], *inputs), {})
-        self.graph.output(self._unwrap(result))
-        if self._tests_for_none and self._may_hide_none:
-            raise UnfollowableError("may test another module's result with `is`")
+        signature = Signature.of(function)
+        inputs: list[Any] = [recording.argument(f"x{number}") for number in range(len(signature.names))]
+        for number, default in enumerate(() if any_arguments else signature.defaults):
+            if default is REQUIRED:
+                recording.assume(is_tensor, inputs[number], (True,))
+            else:
+                recording.assume(_is_default, inputs[number], (True,), default)
+                inputs[number] = default
+        keywords = dict(zip(signature.names[signature.positional :], inputs[signature.positional :], strict=True))
+        result = self._follow(function, (self._symbols[()], *inputs[: signature.positional]), keywords)
+        recording.finish(result)
 
-    def check_state(self) -> None:
-        """Facts are checked before the method runs. Raises if a module that it calls might change one meanwhile."""
-        if not any(node.target is call_module for node in self.graph.nodes):
+    def check(self) -> None:
+        """Raises if the graph may differ from the code in a way that no symbol could notice."""
+        if self._tests_for_none and self._may_hide_none():
+            raise UnfollowableError("may test an argument, or another module's result, for None")
+        # Facts are checked before the method runs, so no module that it calls may change one meanwhile.
+        if not any(node.target is call_module for node in self._recording.graph.nodes):
             return
         modules = list(self._objects[()].modules())
         kinds = {kind for one in (*modules, *self._objects.values()) for kind in type(one).__mro__}
@@ -106,17 +115,23 @@ class Trace:
         for path, value in self._objects.items():
             if path and path[-1] in stored and not isinstance(value, (nn.Module, nn.Parameter)):
                 raise UnfollowableError(f"reads {'.'.join(path)}, which a module that it calls may change")
+        if self._calls_unknown_code or hooks:
+            functions = [one.owner for one in self.bindings if one.is_global]
+            stored |= stored_names(value for function in functions for value in function.__globals__.values())
+            if flags := [one.name for one in self.bindings if one.is_constant and one.name in stored]:
+                raise UnfollowableError(f"reads the global {flags[0]}, which a module that it calls may change")
 
-    def record(self, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Value:
-        """Adds the call of a function, or of a tensor's method by its name."""
-        kind = "call_method" if isinstance(target, str) else "call_function"
-        node = self.graph.create_node(kind, target, self._unwrap(args), self._unwrap(kwargs))
-        node.meta["scopes"] = self._scopes
-        self._may_hide_none |= target is operator.getitem and args[0].node.target is call_module
-        keeps_dtype = (is_elementwise(node) or operation(node) == "dropout") and all(
-            operand.has_layers_dtype for operand in (*args, *kwargs.values()) if isinstance(operand, Value)
+    def _may_hide_none(self) -> bool:
+        """`symbol is None` is false, which is wrong if the symbol stands for None, as one of several results may."""
+        indexed = [
+            node.args[0] for node in self._recording.graph.find_nodes(op="call_function", target=operator.getitem)
+        ]
+        return (self._any_arguments or self._calls_unknown_code) or any(
+            node.op == "call_function"
+            and not (node.meta["is_metadata"] or node.target is call_layer or is_elementwise(node))
+            and operation(node) not in ("chunk", "split", "getattr")
+            for node in indexed
         )
-        return Value(self, lambda: node, keeps_dtype or target is call_layer)
 
     def read(self, path: Path) -> Any:
         """What stands for an attribute."""
@@ -144,24 +159,27 @@ class Trace:
         return [self.read((*path, name)) for name in container._modules]
 
     def read_global(self, owner: Any, name: str, is_global: bool = False) -> Any:
-        """What stands for a name in a Python module, or in a function's globals."""
+        """What stands for one of a function's globals, or for an attribute of one."""
+        if not is_global and not inspect.ismodule(owner) and hasattr(inspect.getattr_static(owner, name), "fset"):
+            raise UnfollowableError(f"reads the property {name}")
         value = owner.__globals__[name] if is_global else getattr(owner, name)
-        if owner is math and is_literal(value):
-            return value
-        if not (isinstance(value, _GLOBAL_KINDS) or value is Tensor):
+        if isinstance(value, (Tensor, nn.Module, Collection)) and not is_literal(value):
             raise UnfollowableError(f"reads the global {name}")
         if not (inspect.ismodule(value) or owner is math):
-            self.bindings.append(Binding(owner, name, value, is_global))
-        return value if isinstance(value, torch.dtype) else self._global(value)
+            self.bindings.append(Binding(owner, name, value, is_literal(value), is_global))
+        return value if is_literal(value) else self._global(value)
 
     def call_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """PyTorch's are recorded, and others followed."""
+        name = getattr(function, "__name__", type(function).__name__)
+        if _is_torchs(function) and name.startswith("is_"):  # such as `is_grad_enabled`
+            return self._recording.record_metadata(function, *args, **kwargs)
         if _is_torchs(function) and any(isinstance(argument, Value) for argument in (*args, *kwargs.values())):
-            return self.record(function, *args, **kwargs)
+            return self._recording.record(function, *args, **kwargs)
         if getattr(function, "__module__", None) == "math":
             return function(*args, **kwargs)
         if _is_torchs(function) or not inspect.isfunction(function):
-            raise UnfollowableError(f"calls {function.__name__}")
+            raise UnfollowableError(f"calls {name}")
         return self._follow(function, args, kwargs)
 
     def call_module(self, path: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -173,42 +191,36 @@ class Trace:
             if is_layer(module) and len(args) == 1 and not kwargs:
                 self.facts[path] = facts.is_fusable, None
                 self.layers.add(path)
-                return self.record(call_layer, args[0], self._value_at(path))
+                return self._recording.record(call_layer, args[0], self._value_at(path))
             is_worth_following = holds_layer(module, 2) or next(module.parameters(), None) is None
             if is_worth_following and type(module).__call__ is nn.Module.__call__:
                 return self._follow_child(path, args, kwargs)
-        self._may_hide_none |= not all(_is_torchs(type(inner)) for inner in module.modules())
-        return self.record(call_module, self._value_at(path), *args, **kwargs)
-
-    def _input(self, name: str) -> Value:
-        node = self.graph.placeholder(f"{name}{len(self.graph.nodes)}")
-        return Value(self, lambda: node)
+        result = self._recording.record(call_module, self._value_at(path), *args, **kwargs)
+        if not all(_is_torchs(type(inner)) or is_layer(inner) for inner in module.modules()):
+            self._calls_unknown_code = True
+            self._recording.note_change()
+        return result
 
     def _value_at(self, path: Path) -> Value:
         if path not in self._nodes:
-            self._nodes[path] = self.record(getattr, self._value_at(path[:-1]), path[-1])
+            is_module = not isinstance(self._objects[path], Tensor)
+            self._nodes[path] = self._recording.member(self._value_at(path[:-1]), path[-1], is_module)
             self._nodes[path].node.meta["path"] = path
         return self._nodes[path]
 
     def _global(self, value: Any) -> Any:
         return self._symbols.setdefault(id(value), Global(self, value))
 
-    def _unwrap(self, values: Any) -> Any:
-        def unwrap(value: Any) -> Any:
-            if not (isinstance(value, Value) or is_literal(value) or value is Ellipsis):
-                raise UnfollowableError("passes on an object that is neither a tensor nor a constant")
-            return value.node if isinstance(value, Value) else value
-
-        return map_aggregate(values, unwrap)
-
     def _fact_and_symbol(self, path: Path, value: Any) -> tuple[tuple[Test, Any], Any]:
         owner = self._objects[path[:-1]]
         if is_literal(value):
             return (facts.is_constant, (type(value), value)), value
         if isinstance(value, Tensor):
-            if is_weight := path[-1] == "weight" and is_layer(owner):
+            tensor = self._value_at(path)
+            if path[-1] == "weight" and is_layer(owner):
                 self.layers.add(path[:-1])
-            return (facts.is_instance, Tensor), Value(self, lambda: self._value_at(path).node, is_weight)
+                tensor.has_layers_dtype = True
+            return (facts.is_instance, Tensor), tensor
         if inspect.ismethod(value) and value.__self__ is owner and isinstance(owner, nn.Module):
             function = original_function(value.__func__)
             bound = functools.partial(self._bound, function, self._symbols[path[:-1]])
@@ -227,31 +239,39 @@ class Trace:
         is_given = isinstance(value, Value) and (value.has_layers_dtype or value.node.op == "placeholder")
         if not is_given or kind is not self._global(Tensor):
             raise UnfollowableError("asks for a value's class")
-        return True
+        return value.has_layers_dtype or bool(self._recording.assume(is_tensor, value, (True,)))
+
+    def _len(self, value: Any) -> Any:
+        if not isinstance(value, Value):
+            return len(value)
+        return self._recording.record_metadata(len, value)
 
     def _follow_child(self, path: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind: Any = own_class(self._objects[path])
-        outer, self._scopes = self._scopes, (*self._scopes, path)
+        outer = self._recording.scopes
+        self._recording.scopes = (*outer, path)
         try:
             self.facts[path] = facts.is_followed, (kind, kind.forward)
             result = self._follow(kind.forward, (self._symbols[path], *args), kwargs)
         except UnfollowableError as error:
             raise UnfollowableChildError(path) from error
-        self._scopes = outer
+        self._recording.scopes = outer
         return result
 
     def _follow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         check_code(function)
-        self._tests_for_none |= tests_for_none(function)
+        self._tests_for_none |= tests_for_none(function.__code__)
         if not _is_torchs(function):
             self.bindings.append(Binding(function, "__code__", function.__code__))
 
         def read(name: str) -> Any:
             if name in function.__globals__:
                 return self.read_global(function, name, is_global=True)
-            if name not in _BUILTINS and name != "isinstance":
+            if name in ("isinstance", "len"):
+                return getattr(self, f"_{name}")
+            if name not in ("range", "enumerate", "zip", "int", "float", "bool", "tuple"):
                 raise UnfollowableError(f"uses {name}")
-            return _BUILTINS.get(name, self._isinstance)
+            return getattr(builtins, name)
 
         copy = types.FunctionType(function.__code__, _Globals(read), argdefs=function.__defaults__)
         copy.__kwdefaults__ = function.__kwdefaults__
@@ -261,9 +281,3 @@ class Trace:
             raise
         except Exception as error:
             raise UnfollowableError(f"raises {type(error).__name__} when it is traced") from error
-
-
-def required_arguments(function: types.FunctionType) -> tuple[str, ...]:
-    """Of a method, after `self`."""
-    code = function.__code__
-    return code.co_varnames[1 : code.co_argcount - len(function.__defaults__ or ())]
