@@ -30,10 +30,14 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
-    if item.get_closest_marker("gpu") and capability is None:
-        pytest.skip("needs a GPU")
-    if item.get_closest_marker("ampere") and (capability or (0, 0)) < (8, 0):
-        pytest.skip("needs a GPU of compute capability 8.0 or more")
+    if item.get_closest_marker("gpu"):
+        if capability is None:
+            pytest.skip("needs a GPU")
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        needs = [value for value in parameters if isinstance(value, _C.Arch)]
+        needed = divmod(max([*needs, 80 if item.get_closest_marker("ampere") else 0]), 10)
+        if capability < needed:
+            pytest.skip("needs a GPU of compute capability {}.{} or more".format(*needed))
     if item.get_closest_marker("hopper") and (capability != (9, 0) or (90, False) not in _C._build_targets()):
         pytest.skip("needs a Hopper GPU, and a build for it")
 

@@ -121,6 +121,7 @@ def test_int8_refuses_what_it_cannot_do_exactly(options, message):
     ],
     ids=["allow_tf32", "set_float32_matmul_precision", "fp32_precision"],
 )
+@pytest.mark.ampere
 def test_fp32_uses_tf32_only_when_pytorch_allows_it(allow):
     x, w, _, _ = layer(256, 256, 256, "cuda", torch.float32)
     assert wg.explain(x, w).op_class == wg.OpClass.Simt

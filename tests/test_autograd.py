@@ -113,6 +113,7 @@ def test_forward_and_backward_run_only_our_kernels(activation, out_dtype, size):
 
 
 @pytest.mark.gpu
+@pytest.mark.ampere
 def test_backward_keeps_the_forwards_architecture():
     x, w, b, r = tensors = leaves(300, 264, 136, "cuda")
     gelu, bfloat16 = 3, 15

@@ -220,6 +220,7 @@ def test_a_formula_is_found_through_inductor_with_dynamic_floats():
     assert any(event.name == "aten::gelu" and "warpgemm" in ancestry(event) for event in events)
 
 
+@pytest.mark.ampere
 def test_it_trains_through_inductor_and_changes_no_setting(device):
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     model, x = build("llama", device, dtype)

@@ -55,6 +55,7 @@ def test_a_gated_value_is_rounded_once(device, dtype):
     assert_within(wg.gated_linear(**tensors), expect_gated(*(tensors[name] for name in order)))
 
 
+@pytest.mark.ampere
 def test_gate_and_up_may_be_the_halves_of_one_weight(device):
     x, gate, _, up, _ = GATED_LINEAR.tensors(50, 72, 40, device).values()
     packed = torch.cat([gate, up]).requires_grad_()

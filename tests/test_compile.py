@@ -71,6 +71,7 @@ def step(model, x):
     return y, *torch.autograd.grad(y, [x, *model.parameters()], torch.ones_like(y))
 
 
+@pytest.mark.ampere
 def test_one_compiled_graph_serves_every_batch_forward_and_backward(device):
     model = Block().to(device, torch.bfloat16)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
@@ -80,6 +81,7 @@ def test_one_compiled_graph_serves_every_batch_forward_and_backward(device):
             torch.testing.assert_close(step(compiled, x), step(model, x))
 
 
+@pytest.mark.ampere
 def test_an_alpha_that_follows_the_batch_does_not_recompile(device):
     def covariance(a):
         return wg.gemm(a.T, a, alpha=1 / a.shape[0])
@@ -103,6 +105,7 @@ def test_a_batch_that_depends_on_data(device):
     assert torch.equal(torch.compile(selected, backend="aot_eager", fullgraph=True)(x, mask), selected(x, mask))
 
 
+@pytest.mark.ampere
 def test_compiles_under_autocast(device):
     model, x = Block().to(device), torch.randn(9, 32, device=device, requires_grad=True)
     with torch.autocast(device, torch.bfloat16):
@@ -123,6 +126,7 @@ def test_compiled_code_runs_our_kernels():
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
+@pytest.mark.ampere
 def test_an_exported_program_saves_and_loads(device, decomposed):
     model, x = Block().to(device, torch.bfloat16), randn(9, 32, device=device)
     program = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("rows")},))

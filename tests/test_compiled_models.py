@@ -119,6 +119,7 @@ def test_an_exported_model_saves_and_loads(device, family, strict):
     assert device == "cpu" or not [name for name in vendor_products(events) if name.startswith("aten::")]
 
 
+@pytest.mark.ampere
 def test_an_aotinductor_package_runs(device, tmp_path):
     model, x = build("sequential", device, torch.bfloat16 if device == "cuda" else torch.float32)
     model = wg.convert(model.append(wg.GatedMLP(64, 96).to(x)), force=True)

@@ -34,6 +34,7 @@ def test_error_is_no_larger_than_eager_pytorchs(device, dtype, activation):
     assert ours <= 1.1 * relative_error(eager(x, w, b, activation=activation), exact)
 
 
+@pytest.mark.ampere
 def test_the_op_does_all_that_the_wrapper_does(device):
     x, w, b, r = layer(20, 24, 32, device)
     direct = torch.ops.warpgemm.linear(x, w, b, activation="gelu", residual=r, op_class=wg.OpClass.TensorOp)

@@ -203,6 +203,7 @@ def test_an_exported_program_saves_and_loads(device, strict):
 
 
 @pytest.mark.gpu
+@pytest.mark.ampere
 def test_a_cuda_graph_sees_new_inputs_and_weights():
     model, other, x = every_scheme("cuda"), every_scheme("cuda"), randn(9, 80, device="cuda")
     with torch.no_grad(), profiled() as events:

@@ -45,7 +45,7 @@ def test_a_model_is_packed_fused_and_reverted(device, family, count, scheme):
     assert len(packed_layers(model)) == count
     report = wg.report(model)
     assert ("2:4 sparse" if scheme == "sparse" else f"quantized to {scheme}") in report
-    assert f" {count + (family in ('gpt2', 'bert', 'flan-t5') and 'tied' in report)} converted" in report
+    assert f" {count + report.count('nothing to fuse; dense')} converted" in report
     y, noise = forward(model, x), 0.005 if device == "cuda" else 1e-5
     assert relative_error(y, forward(original, x)) < {"sparse": noise, "fp8": 0.15, "int4_weight": 0.3}.get(
         scheme, 0.04

@@ -40,6 +40,7 @@ each_op = pytest.mark.parametrize("name", ["nn.functional.linear", "addmm", "mm"
 
 # Of the integers only int8 is ours, and PyTorch's products of it wrap in 8 bits: it has tests of its own.
 @each_op
+@pytest.mark.ampere
 def test_samples_give_pytorchs_values_and_gradients(device, name):
     count = 0
     for info in infos(name):

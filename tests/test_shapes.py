@@ -93,6 +93,7 @@ def test_views(device, view, leading):
 @pytest.mark.gpu
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("leading", [(512,), (3, 256)])
+@pytest.mark.ampere
 def test_aligned_views_are_not_copied(view, leading):
     x, w, b, r = layer(leading, 256, 512, "cuda")
     x, w, r = map(VIEWS[view], (x, w, r))
