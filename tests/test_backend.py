@@ -56,6 +56,11 @@ def reused_sum(x, w, b, v, r):
     return F.gelu(z) + z.exp()
 
 
+def gated_halves(z):
+    gate, up = z.chunk(2, -1)
+    return F.silu(gate) * up
+
+
 def reused_hidden(x, w, b, v, r):
     hidden = F.gelu(F.linear(x, w, b))
     return F.linear(hidden, v) * hidden.sum()
@@ -96,6 +101,9 @@ def partly_autocast(x, w, b, v, r):
         (lambda x, w, b, v, r: F.linear(x, w[:1]).sigmoid() * F.linear(x, w), {"linear": 2}, False),
         (lambda x, w, b, v, r: torch.addmm(b, x[0], w.T, alpha=2).relu(), {}, False),
         (lambda x, w, b, v, r: torch.addmm(b, x.view(-1, 8), w.T).view(3, 10, 6).tanh(), {"linear": 1}, False),
+        (lambda x, w, b, v, r: F.linear(torch.reshape(input=x, shape=(-1, 8)), w).view(3, 5, 12), {"linear": 1}, False),
+        (lambda x, w, b, v, r: gated_halves(F.linear(x, w[:3])), {"linear": 1}, False),
+        (lambda x, w, b, v, r: gated_halves(F.linear(x, w, b[:1])), {"linear": 1}, False),
         (reused_sum, {"linear": 1}, False),
         (reused_hidden, {"linear": 2}, False),
         (changed_input, {"linear": 1}, False),

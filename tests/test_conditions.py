@@ -1,6 +1,7 @@
 """Blocks whose code looks at shapes, flags and arguments. Each call must take the branch that the original takes."""
 
 import copy
+import enum
 import math
 import types
 
@@ -15,6 +16,8 @@ import warpgemm as wg
 
 IS_DOUBLED = False
 SETTINGS = types.SimpleNamespace(scale=2.0)
+Mode = enum.Enum("Mode", ["PLAIN", "DOUBLED"])
+MODE = Mode.DOUBLED
 
 
 def mlp(self, x):
@@ -91,6 +94,12 @@ ORDINARY = [
     lambda s, x: mlp(s, x) * (2 if x.requires_grad else 3),
     lambda s, x: mlp(s, x) * (2 if torch.is_grad_enabled() else 3),
     lambda s, x: mlp(s, x) * (2 if x.dtype in (torch.half, torch.float64) else 3),
+    lambda s, x: mlp(s, x) * int(x.size(1) ** 0.5) / math.sqrt(x.shape[-1]),
+    lambda s, x: mlp(s, x).view(list(x.shape)) * min(x.shape) * x.ndimension() / x.nelement(),
+    lambda s, x: mlp(s, x) * (2 if x.shape[1:] == torch.Size([5, 8]) else 3),
+    lambda s, x: mlp(s, s.own_norm(x) if s.own_norm else x),
+    lambda s, x: mlp(s, x) * getattr(s, "scale", 2) * (2 if hasattr(s, "own_norm") else 3),
+    lambda s, x: mlp(s, x) * (2 if MODE == Mode.DOUBLED else 3),
 ]
 
 
@@ -262,6 +271,45 @@ def test_a_flag_that_a_child_sets_is_read_after_the_child(monkeypatch):
         monkeypatch.setitem(globals(), "IS_DOUBLED", False)
         results.append(one(x))
     torch.testing.assert_close(*results)
+
+
+def stash(module, x):
+    module.loss = x.square().mean()
+
+
+def double_from_now_on():
+    SETTINGS.scale = 4.0
+
+
+@pytest.mark.parametrize(
+    ("effect", "forward"),
+    [
+        (stash, lambda s, x: mlp(s, s.child(x)) * (1 if s.child.loss is None else 2)),
+        (lambda module, x: module.eval(), lambda s, x: mlp(s, s.child(x)) * (1 if s.child.training else 2)),
+        (lambda module, x: double_from_now_on(), lambda s, x: mlp(s, s.child(x)) * SETTINGS.scale),
+    ],
+)
+def test_what_a_childs_helper_changes_is_read_after_the_child(monkeypatch, effect, forward):
+    class Child(Norm):
+        loss, act = None, effect
+
+        def forward(self, x):
+            self.act(x)
+            return x
+
+    model, x, results = block(forward), torch.randn(3, 8).double(), []
+    model.child = Child()
+    for one in (wg.convert(copy.deepcopy(model)), model):
+        monkeypatch.setattr(SETTINGS, "scale", 2.0)
+        results.append(one(x))
+    torch.testing.assert_close(*results)
+
+
+def test_an_attribute_that_appears_after_convert_is_obeyed():
+    model = block(lambda s, x: mlp(s, x) * getattr(s, "scale", 2))
+    converted = wg.convert(copy.deepcopy(model))
+    model.scale = converted.scale = 5
+    assert fusions(model, converted) == {}
 
 
 class Geglu(Layers):

@@ -158,7 +158,10 @@ def without_grad(self, x):
         (lambda s, x: F.gelu(s.up_proj(x)) * (2 if x.sum() > 2 else 3), "branches"),
         (lambda s, x: F.gelu(s.up_proj(x)) * (2 if x.dtype is torch.float64 else 3), "with `is`"),
         (lambda s, x: F.gelu(s.up_proj(x)) * (2 if x.dtype in {torch.float64} else 3), "branches"),
-        (lambda s, x: F.gelu(s.up_proj(x)) * (2 if hasattr(s, "other") else 3), "uses hasattr"),
+        (
+            lambda s, x: F.gelu(s.up_proj(x)) * (2 if hasattr(x, "other") else 3),
+            "asks whether a value has an attribute",
+        ),
     ],
 )
 def test_a_block_that_only_looks_like_one_is_left_with_the_reason(forward, reason):

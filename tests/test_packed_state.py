@@ -4,8 +4,10 @@ import copy
 import io
 import subprocess
 import sys
+import types
 
 import accelerate
+import huggingface_hub
 import peft
 import pytest
 import safetensors.torch
@@ -77,6 +79,7 @@ SOUPS = [
     lambda tensors: torch.stack([tensor.float() for tensor in tensors]).mean(0).to(tensors[0].dtype),
     lambda tensors: torch.lerp(tensors[0].double(), tensors[1].double(), 0.3).type_as(tensors[0]),
     accumulated,
+    lambda tensors: (torch.zeros(tensors[0].shape).add_(tensors[0]).add_(tensors[1]) / 2).to(tensors[0].dtype),
 ]
 
 
@@ -145,6 +148,27 @@ def test_from_pretrained_refuses_a_packed_model_that_the_documented_way_loads(tm
     assert torch.equal(forward(dense, x), forward(model, x))
 
 
+def test_the_weights_file_alone_is_refused(tmp_path):
+    model = wg.convert(build("llama")[0], quantize="int8_weight")
+    model.save_pretrained(tmp_path)
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    model.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+
+
+class OnTheHub(nn.Module, huggingface_hub.PyTorchModelHubMixin):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 64)
+
+
+def test_a_model_with_the_hubs_mixin_is_refused(tmp_path):
+    wg.convert(OnTheHub(), quantize="int8").save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=r"size mismatch for layer\.weight"):
+        OnTheHub.from_pretrained(tmp_path)
+
+
 def test_the_refusal_needs_neither_convert_nor_warpgemm(tmp_path):
     model, _ = build("llama")
     model.lm_head = wg.SparseLinear.from_linear(model.lm_head, prune=True)
@@ -194,14 +218,33 @@ def test_int4_is_as_accurate_on_tiny_fp16_weights(size):
     assert error(size) < 1.12 * error(1)
 
 
-@each_scheme
-def test_a_loop_over_the_buffers_or_their_data_keeps_them(scheme):
-    model = packed_block(scheme)
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda own, other: own.copy_(0.999 * own + 0.001 * other),
+        lambda own, other: own.copy_((0.999 * own + 0.001 * other).to(own.dtype)),
+        lambda own, other: own.copy_(torch.lerp(own.float(), other.float(), 0.3).to(own.dtype)),
+        lambda own, other: own.data.copy_(0.3 * own.data + 0.7 * other.data),
+        lambda own, other: setattr(own, "data", 0.3 * own.data + 0.7 * other.data),
+        lambda own, other: own.__setitem__(..., 0.3 * own + 0.7 * other),
+        lambda own, other: torch._foreach_copy_([own], [0.3 * own + 0.7 * other]),
+    ],
+)
+@pytest.mark.parametrize("tensors", [nn.Module.buffers, lambda model: model.state_dict().values()])
+@pytest.mark.parametrize("scheme", ["int4_weight", "fp8"])
+def test_a_loop_over_a_models_tensors_keeps_equal_weights_and_refuses_others(scheme, tensors, update):
+    model = packed_block(scheme, bias=False)
     average = copy.deepcopy(model)
-    for own, other in zip(average.buffers(), model.buffers(), strict=True):
-        own.copy_(0.999 * own + 0.001 * other)
-        own.data.copy_(0.3 * own.data + 0.7 * other.data)
-        assert torch.equal(own, other)
+    list(map(update, tensors(average), tensors(model)))
+    with pytest.raises(ValueError, match="warpgemm: arithmetic has changed"):
+        list(map(update, tensors(average), tensors(packed_block(scheme, bias=False))))
+    assert all(map(torch.equal, average.buffers(), model.buffers()))
+
+
+def test_the_tensors_still_print_and_make_parameters():
+    layer = packed_block("int8")[0]
+    assert f"{layer.state_dict()['weight_format'].float()[0]:.1f}" == "1.0"
+    assert torch.equal(nn.Parameter(layer.weight_values, requires_grad=False), layer.weight_values)
 
 
 @pytest.mark.parametrize("scheme", ["sparse", "int8"])
@@ -216,3 +259,16 @@ def test_tracers_take_the_layers_tensors(device, scheme):
     with torch.no_grad():
         graphed = torch.compile(model, mode="reduce-overhead", fullgraph=True)
         assert all(torch.equal(graphed(x), model(x)) for _ in range(3))
+
+
+def test_a_wrapper_that_several_layers_share_serves_packed_and_dense_ones():
+    model, x, original = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), torch.randn(4, 64), nn.Linear.forward
+
+    def doubled(layer, x):
+        return original(layer, x) * 2
+
+    for layer in model:
+        layer.forward = types.MethodType(doubled, layer)
+    expected = model(x)
+    wg.convert(model, quantize="int8_weight", filter=lambda module, name: name == "0")
+    assert relative_error(model(x), expected.double()) < 0.02

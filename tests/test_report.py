@@ -1,6 +1,7 @@
 """`report` against what really runs, the warning of `convert`, and `batch_invariant()` on partly covered models."""
 
 import copy
+import functools
 import re
 import warnings
 
@@ -163,7 +164,7 @@ def test_the_default_follows_what_was_built():
 
 
 def own_forward(layer):
-    layer.forward = lambda x: F.linear(x, layer.weight, layer.bias)
+    layer.forward = functools.wraps(layer.forward)(lambda x: F.linear(x, layer.weight, layer.bias))
     return layer
 
 
@@ -199,7 +200,72 @@ def test_batch_invariant_raises_for_what_the_report_says_is_left(cause):
     with wg.batch_invariant(), pytest.raises(ValueError, match=r"batch_invariant\(\) cannot be kept for"):
         model(x)
     assert model(x).shape == x.shape
-    assert not nn.modules.module._global_forward_pre_hooks
+    assert not nn.modules.module._global_forward_pre_hooks | nn.modules.module._global_forward_hooks
+
+
+def project(x, weight):
+    return F.linear(x, weight.double().t().float())
+
+
+class OwnCode(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.table = nn.Linear(8, 8), nn.Embedding(8, 8)
+        self.experts, self.positions = nn.ParameterList([torch.randn(8, 8)]), nn.Parameter(torch.randn(5, 8))
+
+
+def own_code(forward):
+    return wg.convert(type("Model", (OwnCode,), {"forward": forward})())
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda s, x: F.linear(s.layer(x), s.table.weight),
+        lambda s, x: project(F.relu(s.layer(x)), s.layer.weight),
+        lambda s, x: sum(s.layer(x) @ weight for weight in s.experts),
+    ],
+)
+def test_batch_invariant_sees_code_multiply_by_a_weight(forward):
+    model = own_code(forward)
+    assert re.search(r"\(the model\) +left +its own", wg.report(model))
+    with wg.batch_invariant():
+        with pytest.raises(ValueError, match="cannot be kept for Model: it multiplies by its weights"):
+            model(torch.randn(2, 5, 8))
+        assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_batch_invariant_accepts_attention_beside_a_table_of_positions():
+    def forward(self, x):
+        query = self.layer(x + self.positions)
+        return query @ query.mT
+
+    model, x = own_code(forward), torch.randn(2, 5, 8)
+    with wg.batch_invariant():
+        y = model(x)
+    torch.testing.assert_close(y, model(x))
+
+
+def test_batch_invariant_sees_a_direct_forward_and_a_layer_that_is_added_meanwhile():
+    x = torch.randn(2, 8)
+    with wg.batch_invariant():
+        with pytest.raises(ValueError, match="cannot be kept for up_proj"):
+            UNCOVERED["a filter"]().forward(x)
+        model = wg.convert(nn.Sequential(nn.Linear(8, 8)))
+        model(x)
+        with pytest.raises(ValueError, match="cannot be kept for 1"):
+            model.append(nn.Linear(8, 8))(x)
+
+
+@torch.no_grad()
+def test_our_backend_keeps_invariance_for_a_layer_that_another_backend_refuses():
+    torch.compiler.reset()
+    model, x = UNCOVERED["a subclass"](), torch.randn(9, 8)
+    with wg.batch_invariant():
+        with pytest.raises(ValueError, match="cannot be kept for"):
+            torch.compile(model, backend="eager")(x)
+        compiled = torch.compile(model, backend="warpgemm", fullgraph=True)
+        assert torch.equal(compiled(x)[:1], compiled(x[:1]))
 
 
 def test_batch_invariant_raises_for_experts():

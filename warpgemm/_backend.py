@@ -34,6 +34,8 @@ class _OpRewriter(Rewriter):
                 are_equal(shape_of(first), shape_of(second)) and example(first).dtype == example(second).dtype
             ):
                 return False
+        if fusion.gate_half is not None and not _has_equal_halves(fusion.gate):
+            return False
         if fusion.residual and not example(fusion.residual).is_contiguous():
             return False
         return result is not None and result.dtype == product.dtype
@@ -56,6 +58,12 @@ class _OpRewriter(Rewriter):
         else:
             op, tensors = ops.linear, [weight, bias, fusion.residual]
         return graph.call_function(op.default, (x, *tensors), {"activation": fusion.activation, **_modes.keywords})
+
+
+def _has_equal_halves(product: fx.Node) -> bool:
+    """Whether `chunk` divides its weight and its bias as it divides its columns."""
+    width, bias = example(product).shape[-1], product.args[2]
+    return are_equal([width % 2], [0]) and (bias is None or are_equal(shape_of(bias), [width]))
 
 
 def _halves(parameter: Any, first: int) -> list[fx.Node | None]:

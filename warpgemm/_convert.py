@@ -124,7 +124,6 @@ def convert(
     weights = packed_weights(model, layers, packer) if packer else {}
     if not weights and (reason := _why_nothing_changes(model, layers, bool(force))):
         warnings.warn(f"warpgemm.convert will change nothing: {reason}.", stacklevel=2)
-    _invariance.forget()
     has_16_bits = bool(weights) and any(parameter.itemsize == 2 for parameter in model.parameters())
     for module, kind in classes.items():
         if module in weights:
@@ -133,6 +132,7 @@ def convert(
             set_class(module, kind)
             if kind is Linear:
                 vars(module)["_only_where_level"] = not force
+    _invariance.note_conversion(model)
     return model
 
 
@@ -142,7 +142,6 @@ def revert(model: Model) -> Model:
     A layer that it made sparse or quantized gets a new, dense weight with the values that it now has.
     """
     check_model(model, "revert")
-    _invariance.forget()
     for module in model.modules():
         unpack(module)
         kind, original = type(module), original_class(module)
@@ -154,4 +153,5 @@ def revert(model: Model) -> Model:
             set_class(module, without(kind, converted, original))
     for module in model.modules():
         orient_adapter(module)
+    _invariance.note_conversion(model)
     return model

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from warpgemm._functional import has_subclass
-from warpgemm._fusion.bytecode import multiplies_matrices, only_reads_weight
+from warpgemm._fusion.scans import Codes, codes_of, multiplies_matrices, only_reads_weight, reads_a_weight
 from warpgemm._layers import is_conv1d, is_layer
 from warpgemm._modules import FusedLinear, Linear
 from warpgemm._packed_modules import PackedLinear
@@ -50,12 +51,12 @@ def layer_fault(layer: Any) -> str | None:
     return None
 
 
-def _code_of(module: nn.Module) -> list[Any]:
-    """Its `forward`, and the methods that this names."""
-    kind = type(module)
-    forward = inspect.unwrap(original_function(inspect.getattr_static(kind, "forward")))
-    names = getattr(getattr(forward, "__code__", None), "co_names", ())
-    return [forward, *(inspect.getattr_static(kind, name, None) for name in names if not hasattr(nn.Module, name))]
+def _code_of(module: nn.Module, with_helpers: bool = False) -> Codes:
+    """Its `forward` and the methods that this names. `with_helpers` adds its base classes' and global functions."""
+    kinds = type(module).__mro__ if with_helpers else [type(module)]
+    forwards = [original_function(inspect.getattr_static(kind, "forward", None)) for kind in kinds]
+    names = {name for code in codes_of(forwards) for name in code.co_names if not hasattr(nn.Module, name)}
+    return codes_of([*forwards, *(inspect.getattr_static(type(module), name, None) for name in names)], with_helpers)
 
 
 def bypassed_layers(module: nn.Module) -> list[nn.Module]:
@@ -71,8 +72,23 @@ def multiplies_own_weights(module: nn.Module) -> bool:
     """Whether it is no linear layer, but multiplies by a parameter of its own, as routers and experts do."""
     if is_linear_layer(module) or not any(weight.dim() >= 2 for weight in module.parameters(recurse=False)):
         return False
-    is_known = isinstance(module, (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase))
-    return is_known or multiplies_matrices(_code_of(module))
+    return has_builtin_products(module) or multiplies_matrices(_code_of(module))
+
+
+def has_builtin_products(module: nn.Module) -> bool:
+    """Whether it is one of PyTorch's modules that multiply by their weights inside one large op."""
+    return isinstance(module, (nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase))
+
+
+def may_multiply_by_a_weight(module: nn.Module) -> bool:
+    """Whether its code has a product and can reach a weight. Only running it shows whether the two meet."""
+    if is_linear_layer(module) or type(module).__module__.startswith(("warpgemm", "peft.")):
+        return False
+    code = _code_of(module, with_helpers=True)
+    containers = [one for one in module.children() if isinstance(one, (nn.ParameterList, nn.ParameterDict))]
+    containers += [module.parametrizations] if parametrize.is_parametrized(module) else []  # type: ignore[list-item]
+    own = [*module.parameters(recurse=False), *(one for container in containers for one in container.parameters())]
+    return multiplies_matrices(code) and (reads_a_weight(code) or any(one.dim() >= 2 for one in own))
 
 
 def has_fast_path(module: Any) -> bool:

@@ -33,7 +33,7 @@ def has_global_hooks() -> bool:
     """Whether every module's call is being watched."""
     return bool(
         len(torch_module._global_forward_pre_hooks) > _modes.own_hooks
-        or torch_module._global_forward_hooks
+        or len(torch_module._global_forward_hooks) > _modes.own_hooks
         or torch_module._global_backward_pre_hooks
         or torch_module._global_backward_hooks
     )
@@ -102,6 +102,8 @@ def _is_plain_lora(lora: Any) -> bool:  # noqa: ANN401
 
 def is_plain(layer: Any) -> bool:  # noqa: ANN401
     """Whether `feed_forward` computes all that a call of this layer would."""
+    if type(layer) is Linear and type(layer._parameters.get("weight")) is nn.Parameter:  # the usual case, quickly
+        return is_unhooked(layer)
     if _is_bare(layer):
         return is_unhooked(layer) and (isinstance(weight := layer.weight, PackedWeight) or not has_subclass(weight))
     return is_layer(layer) and is_unhooked(layer) and is_plain(layer.base_layer) and _is_plain_lora(layer)
@@ -142,6 +144,8 @@ def _update(lora: Any, x: Tensor) -> Tensor | None:  # noqa: ANN401
 
 def weight_of(layer: nn.Module) -> Tensor:
     """As `[out_features, in_features]`."""
+    if type(layer) is Linear:
+        return layer.weight
     base = base_of(layer)
     weight: Tensor = base.weight
     return weight.mT if is_conv1d(base) else weight

@@ -20,7 +20,7 @@ _capabilities: dict[int, tuple[int, int]] = {}
 
 def _capability(index: int) -> tuple[int, int]:
     # Dynamo folds the query into a constant, but would guard on the cache's contents and recompile.
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return torch.cuda.get_device_capability(index)
     if index not in _capabilities:
         _capabilities[index] = torch.cuda.get_device_capability(index)

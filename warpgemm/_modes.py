@@ -19,7 +19,7 @@ _blocks: dict[object, tuple[str, int]] = {}
 _lock = threading.Lock()
 _outer_carve_out: int | None = None
 
-# The global module hooks that are ours: one while `batch_invariant` is on.
+# The global forward hooks and pre-hooks that are ours: one of each while `batch_invariant` is on.
 own_hooks = 0
 _watching = ExitStack()
 

@@ -1,13 +1,15 @@
 """Tells the libraries that wrap or save a whole model what they must know about its packed layers.
 
-A layer cannot see the model around it, so this is done with one of PyTorch's global hooks and one wrapper of a method
-of transformers. Neither exists until the process has a packed layer, and neither touches a model that has none.
+A layer cannot see the model around it, so this is done with one of PyTorch's global hooks and a wrapper around each
+library's `save_pretrained`. Neither exists until the process has a packed layer, or touches a model without one.
 """
 
+import contextlib
 import functools
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +26,21 @@ _REFUSAL = (
     "numbers. Build it from its config, call warpgemm.convert as before, and load the weights with safetensors)"
 )
 
+# The classes whose `from_pretrained` fills a missing weight with random numbers, by their modules.
+_SAVERS = {
+    "transformers.modeling_utils": "PreTrainedModel",
+    "diffusers.models.modeling_utils": "ModelMixin",
+    "huggingface_hub.hub_mixin": "ModelHubMixin",
+}
+
+is_saving_pretrained = ContextVar("is_saving_pretrained", default=False)
+
 
 def _packed_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if "weight_format" in module._buffers}
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _stop_broadcasts(wrapper: Any, _inputs: object) -> None:
     """DDP has sent rank 0's packed weights once, like frozen parameters. It need not send them before every call.
 
@@ -45,33 +57,27 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
         return
     if isinstance(parent, DistributedDataParallel):
         if _packed_layers(child):
-            hook = parent.register_forward_pre_hook(torch.compiler.disable(_stop_broadcasts))
-            vars(parent)["_warpgemm_hook"] = hook
+            vars(parent)["_warpgemm_hook"] = parent.register_forward_pre_hook(_stop_broadcasts)
     elif type(parent).__module__.startswith("peft.") and next(child.parameters(), None) is None:
         # peft asks the first parameter for the model's device, unless the model has this attribute.
         for layer in _packed_layers(child).values():
             vars(child).setdefault("hf_device_map", {"": layer.weight.device})
 
 
-def _marking_config(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(save_pretrained)
-    def save(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _packed_layers(model):
-            return save_pretrained(model, save_directory, *args, **kwargs)
+@contextlib.contextmanager
+def _refusal_in_config(config: Any) -> Iterator[None]:
+    """transformers' `save_pretrained` drops that key from a config, so it is added as the file is written."""
 
-        # `save_pretrained` drops that key from a config, so it is added as the file is written.
-        def write_with_refusal(path: Any, use_diff: bool = True) -> None:
-            del vars(model.config)["to_json_file"]
-            settings = {**json.loads(model.config.to_json_string(use_diff)), _WEIGHTS_KEY: _REFUSAL}
-            Path(path).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    def write(path: Any, use_diff: bool = True) -> None:
+        del vars(config)["to_json_file"]
+        settings = {**json.loads(config.to_json_string(use_diff)), _WEIGHTS_KEY: _REFUSAL}
+        Path(path).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
-        vars(model.config)["to_json_file"] = write_with_refusal
-        try:
-            return save_pretrained(model, save_directory, *args, **kwargs)
-        finally:
-            vars(model.config).pop("to_json_file", None)
-
-    return save
+    vars(config)["to_json_file"] = write
+    try:
+        yield
+    finally:
+        vars(config).pop("to_json_file", None)
 
 
 @functools.cache
@@ -81,11 +87,23 @@ def _watch_registrations() -> None:
 
 @functools.cache
 def _wrap_saving(kind: Any) -> None:
-    kind.save_pretrained = _marking_config(kind.save_pretrained)
+    original = kind.save_pretrained
+
+    @functools.wraps(original)
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            if isinstance(model, nn.Module) and _packed_layers(model):
+                stack.callback(is_saving_pretrained.reset, is_saving_pretrained.set(True))
+                if kind.__name__ == "PreTrainedModel":
+                    stack.enter_context(_refusal_in_config(model.config))
+            return original(model, *args, **kwargs)
+
+    kind.save_pretrained = save_pretrained
 
 
 def prepare() -> None:
     """Called whenever a packed layer is made."""
     _watch_registrations()
-    if kind := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):
-        _wrap_saving(kind)
+    for module, name in _SAVERS.items():
+        if kind := getattr(sys.modules.get(module), name, None):
+            _wrap_saving(kind)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from warpgemm import _packed_hosts, _quantized, _sparse
 from warpgemm._packed import FORMAT_VERSION, SCHEMES, PackedWeight, check_dtype, not_a_tensor, version_fault
-from warpgemm._packed_tensors import ADVICE, as_buffer, plain, restored
+from warpgemm._packed_tensors import ADVICE, as_buffer, as_tracked, plain, restored
 
 Layer = TypeVar("Layer", bound="PackedLinear")
 Device = torch.device | str | int | None
@@ -108,6 +108,13 @@ class PackedLinear(nn.Linear):
                 return f"its {name} is {tensor.dtype} {list(tensor.shape)}, but must be {own.dtype} {list(own.shape)}"
         return self._metadata_fault(state[prefix + "weight_metadata"])
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in () if keep_vars else _STORED:
+            destination[prefix + name] = as_tracked(destination[prefix + name])
+        if _packed_hosts.is_saving_pretrained.get():  # a dense layer refuses this entry, where it would skip the others
+            destination[prefix + "weight"] = torch.zeros(1)
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # `state` is this layer's own copy of the dictionary.
         averaged = []
@@ -122,6 +129,8 @@ class PackedLinear(nn.Linear):
         if fault:
             args[-1].append(f"warpgemm: {prefix}weight was not loaded: {fault}.")
         else:
+            if prefix + "weight_format" in state:
+                state.pop(prefix + "weight", None)
             super()._load_from_state_dict(state, prefix, *args)
             self._protect_buffers()
 
@@ -167,6 +176,8 @@ class PackedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         """Computes `input @ weight.T + bias`."""
         weight: Any = self.weight
+        if isinstance(weight, Tensor):  # another library has kept this method, and calls it on a dense layer
+            return nn.Linear.forward(self, input)
         if self._widens and weight.dtype == torch.float32 and input.dtype in (torch.float16, torch.bfloat16):
             input = input if torch.is_autocast_enabled(input.device.type) else input.float()
         y: Tensor = weight._linear(input, self.bias)

@@ -14,7 +14,19 @@ from torch.utils import _pytree
 
 # ruff: noqa: ANN401 - torch functions take anything
 
-_COPIES = {"clone", "contiguous", "cpu", "cuda", "detach", "pin_memory", "to", "type", "type_as"}
+_COPIES = {
+    "getitem",
+    "zeros_like",
+    "clone",
+    "contiguous",
+    "cpu",
+    "cuda",
+    "detach",
+    "pin_memory",
+    "to",
+    "type",
+    "type_as",
+}
 _CASTS = {"bfloat16", "byte", "char", "double", "float", "half", "int", "long"}
 _ARITHMETIC = {
     "add",
@@ -77,6 +89,8 @@ class PackedTensor(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         stem = name.removeprefix("_foreach_").removeprefix("__r").strip("_")
+        if name == "_foreach_copy_":
+            return [target.copy_(value) for target, value in zip(args[0], args[1], strict=True)]
         with torch._C.DisableTorchFunctionSubclass():
             if stem not in _COPIES | _CASTS | _ARITHMETIC:
                 return function(*args, **kwargs)
@@ -86,7 +100,11 @@ class PackedTensor(Tensor):
                 target = _pytree.tree_leaves(args[0])[0]
                 if len(packed) > 1 and not target.is_floating_point():
                     raise TypeError(f"warpgemm: {name} would damage a sparse or quantized weight: {ADVICE}")
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+                if type(result) is Tensor and not result.requires_grad:  # a plain accumulator
+                    result.__class__ = PackedTensor
+                    vars(result)["_source"] = plain(first) if first._source is None else first._source
+                return result
             if stem == "add" and len(packed) > 1 and first is args[0] and not first.is_floating_point():
                 args = (first.long(), *args[1:])  # so that the sum cannot overflow
             result = function(*args, **kwargs)
@@ -99,12 +117,28 @@ class PackedTensor(Tensor):
                 return _tracked(first._source.to(result.device, copy=True), None)  # a cast back would round down
             return _tracked(result, first._source)
 
-    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
-        """Raises, and changes nothing, if `other` is the result of arithmetic on different weights."""
+    def _checked(self, other: Any) -> Any:
+        """What to store for `other`. Raises if that is the result of arithmetic on different weights."""
         value = other if self._source is not None or not isinstance(other, Tensor) else restored(other, self)
         if value is None:
             raise ValueError(f"warpgemm: arithmetic has changed a sparse or quantized weight: {ADVICE}")
-        return super().copy_(value, non_blocking)
+        return value
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        """Changes nothing if it raises."""
+        return super().copy_(self._checked(other), non_blocking)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(index, _tracked(self, self._source)[index]._checked(value))  # type: ignore[attr-defined]
+
+    @property
+    def data(self) -> Tensor:
+        """Older tools begin with this."""
+        return _tracked(Tensor.data.__get__(self), self._source)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, self._checked(value))  # type: ignore[attr-defined]
 
     def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self + other if isinstance(other, PackedTensor) else super().__iadd__(other)
@@ -120,6 +154,9 @@ class PackedTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(plain(self))
 
+    def __format__(self, specification: str) -> str:
+        return format(plain(self), specification)
+
 
 class PackedBuffer(PackedTensor):
     """One of those tensors in its layer. An op gets it at each call, so it does not intercept torch functions."""
@@ -127,17 +164,33 @@ class PackedBuffer(PackedTensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def detach(self) -> Tensor:
-        """Averaging tools, and `state_dict`, begin with this."""
-        return _tracked(self, None)
+        """Keeps the class, as averaging tools and `nn.Parameter` need."""
+        return as_buffer(Tensor.detach(self))
 
-    @property
-    def data(self) -> Tensor:
-        """Older tools begin with this."""
-        return _tracked(Tensor.data.__get__(self), None)  # type: ignore[attr-defined]
+    def clone(self, **options: Any) -> Tensor:
+        """A sum often begins with this."""
+        return as_tracked(self).clone(**options)
 
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        """A cast is tracked, and a move is not."""
+        result = Tensor.to(self, *args, **kwargs)
+        return result if result.dtype == self.dtype else _tracked(result, plain(self))
+
+
+def as_tracked(tensor: Tensor) -> Tensor:
+    """A layer's buffer as `state_dict` gives it."""
+    return _tracked(tensor, None) if isinstance(tensor, PackedBuffer) else tensor
+
+
+def _track(method: str) -> None:
+    setattr(PackedBuffer, method, lambda *args, **kwargs: getattr(Tensor, method)(*map(as_tracked, args), **kwargs))
+
+
+for _name in ("add", "sub", "mul", "truediv"):
+    _track(f"__{_name}__")
+    _track(f"__r{_name}__")
+for _name in ("add", "add_", "sub", "sub_", "mul", "div", "bfloat16", "double", "float", "half"):
+    _track(_name)
 
 
 def as_buffer(tensor: Tensor) -> Tensor:

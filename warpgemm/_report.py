@@ -167,9 +167,10 @@ class _Survey:
 
     def _describe_weights(self, module: nn.Module, name: str) -> None:
         matrices = [weight for weight in module.parameters(recurse=False) if weight.dim() >= 2]
-        self._bypassed.update(
-            dict.fromkeys(_coverage.bypassed_layers(module), "its parent multiplies by its weight, and never calls it")
-        )
+        bypassed = _coverage.bypassed_layers(module)
+        self._bypassed.update(dict.fromkeys(bypassed, "its parent multiplies by its weight, and never calls it"))
+        if not (bypassed or _coverage.multiplies_own_weights(module)) and _coverage.may_multiply_by_a_weight(module):
+            self.lines.append(Line(name, _LEFT, "its own code may multiply by a weight, with PyTorch's kernels"))
         if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
             self._looked_up.update(map(id, matrices))
         elif matrices:

@@ -21,7 +21,8 @@ _DEEPEST = 8  # references from the module to what a wrapper holds
 Slot = tuple[Any, Callable[[Any], None] | None]  # a value, and how to replace it if that is possible
 
 
-def _slots_of(holder: Any) -> Iterator[Slot]:
+def _slots_of(holder: Any, with_labels: bool = True) -> Iterator[Slot]:
+    """`functools.wraps` labels a function with the one that it replaces, whether or not it calls that one."""
     if isinstance(holder, types.MethodType):
         yield holder.__func__, None
         return
@@ -31,16 +32,21 @@ def _slots_of(holder: Any) -> Iterator[Slot]:
         with contextlib.suppress(ValueError):  # an empty cell
             yield cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
     members = getattr(holder, "__dict__", None)
-    if isinstance(members, dict):
+    if isinstance(members, dict) and (with_labels or not inspect.isfunction(holder)):
         yield from ((value, functools.partial(members.__setitem__, name)) for name, value in list(members.items()))
 
 
-def _slots(module: nn.Module) -> Iterator[Slot]:
+def _slots(module: nn.Module, with_labels: bool = True) -> Iterator[Slot]:
     """All that the instance's own `forward` can reach, short of other modules and of its classes' methods."""
     seen = {id(vars(kind).get("forward")) for kind in type(module).__mro__}
     holders: list[Any] = [module] if "forward" in vars(module) else []
     for _ in range(_DEEPEST):
-        slots = [slot for holder in holders for slot in _slots_of(holder) if holder is not module or callable(slot[0])]
+        slots = [
+            slot
+            for holder in holders
+            for slot in _slots_of(holder, with_labels)
+            if holder is not module or callable(slot[0])
+        ]
         yield from slots
         others = {id(value): value for value, _ in slots if id(value) not in seen}
         seen.update(others)
@@ -69,7 +75,7 @@ def calls_its_classes_forward(module: nn.Module) -> bool:
     """False if the instance has a `forward` of its own that does not hold its class's."""
     function = type(module).forward
     return "forward" not in vars(module) or any(
-        _is_bound(value, function, module) or value is function for value, _ in _slots(module)
+        _is_bound(value, function, module) or value is function for value, _ in _slots(module, with_labels=False)
     )
 
 

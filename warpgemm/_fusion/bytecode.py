@@ -1,11 +1,11 @@
 """Reads from a function's code what no symbol would see it do."""
 
 import dis
+import enum
 import functools
 import inspect
 import itertools
 import types
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -30,11 +30,12 @@ def is_literal(value: Any) -> bool:
     """Whether a graph can hold it as it is."""
     if type(value) is tuple:
         return all(map(is_literal, value))
-    return type(value) in (type(None), bool, int, float, str, torch.dtype)
+    return type(value) in (type(None), bool, int, float, str, torch.dtype) or isinstance(value, enum.Enum)
 
 
 @functools.lru_cache(maxsize=4096)
-def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+def instructions_of(code: types.CodeType) -> list[dis.Instruction]:
+    """Cached, since a model repeats its classes."""
     return list(dis.get_instructions(code))
 
 
@@ -47,7 +48,7 @@ def check_code(function: Any) -> None:
     if special := [name for name in function.__code__.co_names if name.startswith("__")]:
         raise UnfollowableError(f"uses {special[0]}")
     for reason, starts in _REFUSED_INSTRUCTIONS.items():
-        if any(instruction.opname.startswith(starts) for instruction in _instructions(function.__code__)):
+        if any(instruction.opname.startswith(starts) for instruction in instructions_of(function.__code__)):
             raise UnfollowableError(reason)
 
 
@@ -57,7 +58,7 @@ def tests_for_none(code: types.CodeType) -> bool:
     Globals and attributes may be tested for any constant, because the tracer gives the code their real values.
     """
     found = False
-    instructions = [one for one in _instructions(code) if one.opname != "EXTENDED_ARG"]
+    instructions = [one for one in instructions_of(code) if one.opname != "EXTENDED_ARG"]
     for before, last, test in zip([instructions[0], *instructions], instructions, instructions[1:], strict=False):
         if test.opname == "IS_OP":
             if last.opname != "LOAD_CONST" or test.is_jump_target:  # two symbols may stand for one object
@@ -77,13 +78,13 @@ def tests_for_none(code: types.CodeType) -> bool:
 
 def reads_variable(code: types.CodeType, name: str) -> bool:
     """Whether the code loads that local variable."""
-    loads = [one.argval for one in _instructions(code) if "LOAD_FAST" in one.opname]
+    loads = [one.argval for one in instructions_of(code) if "LOAD_FAST" in one.opname]
     return any(name in (names if isinstance(names, tuple) else (names,)) for names in loads)
 
 
 def _remaining(frame: types.FrameType) -> list[dis.Instruction]:
     """From the instruction that the frame is running."""
-    return [one for one in _instructions(frame.f_code) if one.offset >= frame.f_lasti]
+    return [one for one in instructions_of(frame.f_code) if one.offset >= frame.f_lasti]
 
 
 def unpacked_count(frame: types.FrameType) -> int | None:
@@ -95,7 +96,7 @@ def unpacked_count(frame: types.FrameType) -> int | None:
 def _always_raises(code: types.CodeType, offset: int) -> bool:
     """Whether no `return` can be reached from there."""
     successors = {}
-    for one, following in itertools.pairwise([*_instructions(code), None]):
+    for one, following in itertools.pairwise([*instructions_of(code), None]):
         assert one is not None
         if one.opname.startswith("RETURN"):
             successors[one.offset] = [-1]
@@ -119,41 +120,3 @@ def required_truth(frame: types.FrameType) -> bool | None:
     if _always_raises(frame.f_code, jump.argval):
         return not jumps_on
     return jumps_on if _always_raises(frame.f_code, rest[0].offset) else None
-
-
-@functools.lru_cache(maxsize=4096)
-def _stored_by(code: types.CodeType) -> frozenset[str]:
-    names = {one.argval for one in dis.get_instructions(code) if one.opname in ("STORE_ATTR", "STORE_GLOBAL")}
-    if {"setattr", "register_buffer", "globals"} & set(code.co_names):
-        names.update(constant for constant in code.co_consts if isinstance(constant, str))
-    return frozenset(names).union(*(_stored_by(inner) for inner in code.co_consts if inspect.iscode(inner)))
-
-
-def _codes(members: Iterable[Any]) -> list[types.CodeType]:
-    functions = [member for member in members if inspect.isfunction(member) or inspect.ismethod(member)]
-    codes = [getattr(inspect.unwrap(function), "__code__", None) for function in functions]
-    return [code for code in codes if code and code.co_name != "__init__"]
-
-
-def stored_names(members: Iterable[Any]) -> set[str]:
-    """The globals, and the attributes of any object, that the functions among `members` assign to."""
-    return {name for code in _codes(members) for name in _stored_by(code)}
-
-
-def multiplies_matrices(members: Iterable[Any]) -> bool:
-    """Whether one of the functions among `members` has a matrix product of its own."""
-    products = {"linear", "bilinear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "grouped_mm", "_grouped_mm"}
-    codes = _codes(members)
-    operators = (one.argrepr == "@" or "MATRIX_MULTIPLY" in one.opname for code in codes for one in _instructions(code))
-    return any(products.intersection(code.co_names) for code in codes) or any(operators)
-
-
-def only_reads_weight(members: Iterable[Any], child: str) -> bool:
-    """Whether the functions among `members` read `child.weight`, and never call that child."""
-    followers = [
-        following.argval if following.opname == "LOAD_ATTR" else None
-        for code in _codes(members)
-        for one, following in itertools.pairwise(_instructions(code))
-        if one.opname in ("LOAD_ATTR", "LOAD_METHOD") and one.argval == child
-    ]
-    return "weight" in followers and set(followers) <= {"weight", "bias"}

@@ -22,7 +22,7 @@ def is_constant(value: Any, expected: tuple[type, Any]) -> bool:
 
 
 def is_same(value: Any, expected: Any) -> bool:
-    """A function."""
+    """A function, or the absence of an attribute."""
     return value is expected
 
 
@@ -84,14 +84,14 @@ def in_order(found: Mapping[Path, tuple[Test, Any]]) -> tuple[Fact, ...]:
     return tuple(Fact(numbers[path[:-1]], path[-1], *fact) for path, fact in found.items())
 
 
-_MISSING = Ellipsis  # no test accepts it
+MISSING = Ellipsis  # the value of an attribute that does not exist
 
 
 def first_broken(module: nn.Module, facts: tuple[Fact, ...]) -> int | None:
     """The index of the first fact that no longer holds."""
     values: list[Any] = [module]
     for owner, name, test, expected in facts:
-        value = getattr(values[owner], name, _MISSING)
+        value = getattr(values[owner], name, MISSING)
         if not test(value, expected):
             return len(values) - 1
         values.append(value)
@@ -118,7 +118,7 @@ class Binding(NamedTuple):
 def first_rebound(bindings: tuple[Binding, ...]) -> str | None:
     """The first name that now means something else, as after a patch, a notebook's reload or a change of a flag."""
     for owner, name, expected, by_value, is_global in bindings:
-        value = owner.__globals__.get(name, _MISSING) if is_global else getattr(owner, name, _MISSING)
+        value = owner.__globals__.get(name, MISSING) if is_global else getattr(owner, name, MISSING)
         if not (is_constant(value, (type(expected), expected)) if by_value else value is expected):
             return f"the global {name}" if is_global else f"{getattr(owner, '__name__', 'a global object')}'s {name}"
     return None

@@ -119,6 +119,14 @@ class Recording:
             self._prologue[expression] = Value(self, lambda: node, expression, True)
         return self._prologue[expression]
 
+    def compute(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls a function of numbers, such as `int` or `math.sqrt`, or records the call if they are sizes."""
+        operands = _values((args, kwargs))
+        if not all(one.is_metadata for one in operands):
+            raise UnfollowableError(f"calls {function.__name__} on a tensor or an argument")
+        is_recorded = operands or function is torch.Size
+        return self.record_metadata(function, *args, **kwargs) if is_recorded else function(*args, **kwargs)
+
     def member(self, owner: Value, name: str, is_module: bool) -> Value:
         """Adds the lookup of a module's child or tensor. A call may replace the tensor, as FSDP's hooks do."""
         node = self._add(getattr, (owner, name), {})

@@ -87,7 +87,7 @@ def _absorb_views(node: fx.Node) -> None:
     """`layer(x.view(-1, K)).view(..., N)` is `layer(x)`, if no tensor and no mode changes between the two views."""
     flat: Any = node.args[0]
     after = next(iter(node.users), node)
-    if len(node.users) != 1 or not {operation(flat), operation(after)} <= {"view", "reshape"}:
+    if len(node.users) != 1 or not {operation(flat), operation(after)} <= {"view", "reshape"} or not flat.args:
         return
     if not all(one is node or has_no_effect(one) or one.target is layer for one in nodes_between(flat, after)):
         return

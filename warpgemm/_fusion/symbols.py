@@ -1,5 +1,6 @@
 """What traced code gets in the place of tensors and objects. Each records what is done to it, or refuses."""
 
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -70,14 +71,16 @@ class Value(_Symbol):
             return _LayersDtype(recording, lambda: recording.record_metadata(getattr, self, name).node, None, True)
         if name in ("shape", "device", "dtype", *TENSOR_FLAGS):
             return recording.look_up(self, name)
-        if name == "ndim":
-            return self.dim()
+        if name in ("ndim", "ndimension"):
+            return self.dim() if name == "ndim" else self.dim
         if name in ("T", "mT"):
             return recording.record(getattr, self, name)
         if name.startswith("_") or not callable(getattr(Tensor, name, None)):
             raise UnfollowableError(f"reads a tensor's {name}")
         record = (
-            recording.record_metadata if name in ("numel", "stride") or name.startswith("is_") else recording.record
+            recording.record_metadata
+            if name in ("numel", "nelement", "stride") or name.startswith("is_")
+            else recording.record
         )
         return lambda *args, **kwargs: record(name, self, *args, **kwargs)
 
@@ -148,6 +151,9 @@ class Attribute(_Symbol):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__trace.call_module(self.__path, args, kwargs)
 
+    def __bool__(self) -> bool:
+        return self.__trace.is_true(self.__path)
+
     def __iter__(self) -> Iterator[Any]:
         return iter(self.__trace.children(self.__path))
 
@@ -169,3 +175,6 @@ class Global(_Symbol):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__trace.call_function(self.__value, args, kwargs)
+
+    def __bool__(self) -> bool:
+        return inspect.isroutine(self.__value) or super().__bool__()

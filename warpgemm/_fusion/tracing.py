@@ -13,13 +13,15 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from warpgemm._fusion import facts
-from warpgemm._fusion.bytecode import UnfollowableError, check_code, is_literal, stored_names, tests_for_none
+from warpgemm._fusion.bytecode import UnfollowableError, check_code, is_literal, tests_for_none
 from warpgemm._fusion.facts import Binding, Path, Test
 from warpgemm._fusion.formulas import home_of, is_elementwise, operation
 from warpgemm._fusion.recording import Recording, call_layer, is_tensor
+from warpgemm._fusion.scans import codes_of, stored_names
 from warpgemm._fusion.signatures import REQUIRED, Signature
 from warpgemm._fusion.symbols import Attribute, Global, Value
 from warpgemm._layers import is_layer
@@ -83,7 +85,8 @@ class Trace:
         self.bindings: list[Binding] = []
         self.layers: set[Path] = set()  # that are called, or whose weight is read
         self._recording, self._training, self._any_arguments, self._called = recording, training, any_arguments, called
-        self._tests_for_none = self._calls_unknown_code = False
+        self._tests_for_none = False
+        self._unknown_callees: list[Path] = []  # modules that have been called, and whose code may do anything
         self._objects: dict[Path, Any] = {(): module}
         self._symbols: dict[Path | int, Any] = {(): Attribute(self, ())}
         self._nodes: dict[Path, Value] = {(): recording.argument("module")}
@@ -111,13 +114,13 @@ class Trace:
         kinds = {kind for one in (*modules, *self._objects.values()) for kind in type(one).__mro__}
         members = [member for kind in kinds if not _is_torchs(kind) for member in vars(kind).values()]
         hooks = [hook for one in modules for hook in (*one._forward_pre_hooks.values(), *one._forward_hooks.values())]
-        stored = stored_names([*members, *hooks]) - {"training"}
+        stored = stored_names(codes_of([*members, *hooks], with_helpers=True)) - {"training"}
         for path, value in self._objects.items():
             if path and path[-1] in stored and not isinstance(value, (nn.Module, nn.Parameter)):
                 raise UnfollowableError(f"reads {'.'.join(path)}, which a module that it calls may change")
-        if self._calls_unknown_code or hooks:
+        if self._unknown_callees or hooks:
             functions = [one.owner for one in self.bindings if one.is_global]
-            stored |= stored_names(value for function in functions for value in function.__globals__.values())
+            stored |= stored_names(codes_of(value for function in functions for value in function.__globals__.values()))
             if flags := [one.name for one in self.bindings if one.is_constant and one.name in stored]:
                 raise UnfollowableError(f"reads the global {flags[0]}, which a module that it calls may change")
 
@@ -126,7 +129,7 @@ class Trace:
         indexed = [
             node.args[0] for node in self._recording.graph.find_nodes(op="call_function", target=operator.getitem)
         ]
-        return (self._any_arguments or self._calls_unknown_code) or any(
+        return bool(self._any_arguments or self._unknown_callees) or any(
             node.op == "call_function"
             and not (node.meta["is_metadata"] or node.target is call_layer or is_elementwise(node))
             and operation(node) not in ("chunk", "split", "getattr")
@@ -145,7 +148,28 @@ class Trace:
                 self.facts.setdefault((*path[:-1], "_modules"), (facts.lacks_key, "parametrizations"))
             self._objects[path] = value
             self.facts[path], self._symbols[path] = self._fact_and_symbol(path, value)
+        is_state = not isinstance(self._objects[path], (nn.Module, nn.Parameter))
+        if is_state and any(path[: len(callee)] == callee for callee in self._unknown_callees):
+            raise UnfollowableError(f"reads {'.'.join(path)}, which a module that it calls may change")
         return self._symbols[path]
+
+    def has(self, path: Path) -> bool:
+        """Whether that attribute exists."""
+        if inspect.getattr_static(type(self._objects[path[:-1]]), path[-1], None) is None:
+            self._objects[path] = self._objects.get(path, getattr(self._objects[path[:-1]], path[-1], facts.MISSING))
+            if self._objects[path] is facts.MISSING:
+                self.facts[path] = facts.is_same, facts.MISSING
+                return False
+        self.read(path)
+        return True
+
+    def is_true(self, path: Path) -> bool:
+        """What `if` makes of a module or another object."""
+        if self.has((*path, "__bool__")):
+            raise UnfollowableError(f"branches on {'.'.join(path)}")
+        return (
+            bool(self.children(path)) if hasattr(self._objects[path], "__len__") else not self.has((*path, "__len__"))
+        )
 
     def children(self, path: Path) -> list[Any]:
         """What a list of modules holds."""
@@ -163,7 +187,7 @@ class Trace:
         if not is_global and not inspect.ismodule(owner) and hasattr(inspect.getattr_static(owner, name), "fset"):
             raise UnfollowableError(f"reads the property {name}")
         value = owner.__globals__[name] if is_global else getattr(owner, name)
-        if isinstance(value, (Tensor, nn.Module, Collection)) and not is_literal(value):
+        if isinstance(value, (Tensor, nn.Module, Collection)) and not (is_literal(value) or inspect.isclass(value)):
             raise UnfollowableError(f"reads the global {name}")
         if not (inspect.ismodule(value) or owner is math):
             self.bindings.append(Binding(owner, name, value, is_literal(value), is_global))
@@ -176,8 +200,8 @@ class Trace:
             return self._recording.record_metadata(function, *args, **kwargs)
         if _is_torchs(function) and any(isinstance(argument, Value) for argument in (*args, *kwargs.values())):
             return self._recording.record(function, *args, **kwargs)
-        if getattr(function, "__module__", None) == "math":
-            return function(*args, **kwargs)
+        if getattr(function, "__module__", None) == "math" or function is torch.Size:
+            return self._recording.compute(function, *args, **kwargs)
         if _is_torchs(function) or not inspect.isfunction(function):
             raise UnfollowableError(f"calls {name}")
         return self._follow(function, args, kwargs)
@@ -197,7 +221,7 @@ class Trace:
                 return self._follow_child(path, args, kwargs)
         result = self._recording.record(call_module, self._value_at(path), *args, **kwargs)
         if not all(_is_torchs(type(inner)) or is_layer(inner) for inner in module.modules()):
-            self._calls_unknown_code = True
+            self._unknown_callees.append(path)
             self._recording.note_change()
         return result
 
@@ -241,6 +265,15 @@ class Trace:
             raise UnfollowableError("asks for a value's class")
         return value.has_layers_dtype or bool(self._recording.assume(is_tensor, value, (True,)))
 
+    def _hasattr(self, owner: Any, name: str) -> bool:
+        paths = [path for path, symbol in self._symbols.items() if symbol is owner and isinstance(symbol, Attribute)]
+        if not paths:
+            raise UnfollowableError("asks whether a value has an attribute")
+        return self.has((*paths[0], name))  # type: ignore[misc]
+
+    def _getattr(self, owner: Any, name: str, *default: Any) -> Any:
+        return default[0] if default and not self._hasattr(owner, name) else owner.__getattr__(name)
+
     def _len(self, value: Any) -> Any:
         if not isinstance(value, Value):
             return len(value)
@@ -267,9 +300,11 @@ class Trace:
         def read(name: str) -> Any:
             if name in function.__globals__:
                 return self.read_global(function, name, is_global=True)
-            if name in ("isinstance", "len"):
+            if name in ("isinstance", "len", "hasattr", "getattr"):
                 return getattr(self, f"_{name}")
-            if name not in ("range", "enumerate", "zip", "int", "float", "bool", "tuple"):
+            if name in ("int", "float", "min", "max", "abs", "round"):
+                return functools.partial(self._recording.compute, getattr(builtins, name))
+            if name not in ("range", "enumerate", "zip", "bool", "tuple", "list"):
                 raise UnfollowableError(f"uses {name}")
             return getattr(builtins, name)
 
