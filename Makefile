@@ -14,7 +14,7 @@ endif
 TOOLKIT = $(eval TOOLKIT := $$(shell "$(PYTHON)" -m buildsupport.toolkit))$(TOOLKIT)
 SOURCES = $(shell find csrc tests examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu')
 # GPU test programs are built only on a machine with a GPU.
-NATIVE_TESTS := host own_epilogue $(if $(wildcard /dev/nvidiactl /dev/dxg),families guarded_allocator stress tensor_map two_files wmma)
+NATIVE_TESTS := host own_activation own_epilogue $(if $(wildcard /dev/nvidiactl /dev/dxg),families guarded_allocator stress tensor_map two_files wmma)
 NATIVE_TESTS := $(addprefix build/tests/,$(NATIVE_TESTS))
 HEADERS := $(shell find csrc/include csrc/kernels -name '*.h' -o -name '*.cuh')
 SANITIZERS := memcheck racecheck synccheck initcheck
@@ -36,7 +36,7 @@ memcheck racecheck synccheck: KERNELS = --kernel-name kns=warpgemm
 initcheck: CASES = -m "not stores_by_tma"
 $(SANITIZERS): build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 PATH="$(TOOLKIT)/bin:$$PATH" compute-sanitizer --tool $@ --error-exitcode 1 \
-	  $(KERNELS) "$(PYTHON)" -m pytest tests/test_each_family.py $(CASES) $(ARGS)
+	  $(KERNELS) "$(PYTHON)" -m pytest tests/kernels/test_each_family.py $(CASES) $(ARGS)
 
 bench: build
 	"$(PYTHON)" -m benchmarks $(ARGS)
@@ -60,6 +60,7 @@ clean:
 # Torch-free programs. Two need Hopper; for the others, the driver compiles PTX for any later GPU.
 CODE = 'arch=compute_80,code=[sm_80,compute_80]'
 build/tests/stress build/tests/tensor_map: CODE = arch=compute_90a,code=sm_90a
+build/tests/own_epilogue: CODE += -gencode=arch=compute_90a,code=sm_90a
 build/tests/families: CODE += -DONE_OF_EACH
 build/tests/guarded_allocator: CODE = 'arch=compute_75,code=compute_75' -shared -Xcompiler=-fPIC
 vpath %.cu tests/native examples

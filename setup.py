@@ -15,7 +15,7 @@ versions.check_packages()
 import torch  # noqa: E402
 from setuptools import Extension, setup  # noqa: E402
 
-from buildsupport import targets, toolkit  # noqa: E402
+from buildsupport import sources, targets, toolkit  # noqa: E402
 
 # torch.utils.cpp_extension reads CUDA_HOME as it is imported, and looks for ninja on the PATH.
 os.environ["CUDA_HOME"] = str(toolkit.require())
@@ -30,25 +30,21 @@ def files(*patterns: str) -> list[str]:
     return sorted(str(path.relative_to(ROOT)) for pattern in patterns for path in ROOT.glob(pattern))
 
 
-def chosen_targets() -> targets.Targets:
-    """What TORCH_CUDA_ARCH_LIST asks for; the GPUs are queried only if it is empty."""
+def extensions() -> list[Extension]:
+    """The library first, since the module links to it. The GPUs are queried only if TORCH_CUDA_ARCH_LIST is empty."""
     present = (torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count()))
     try:
-        return targets.choose(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), present)
+        chosen = targets.choose(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), present)
+        families = sources.select(os.environ.get("WARPGEMM_KERNELS", ""))
     except ValueError as error:
         sys.exit(str(error))
-
-
-def extensions() -> list[Extension]:
-    """The library first, since the module links to it."""
-    chosen = chosen_targets()
     host = ["-std=c++20", "-O2", "-g0", "-DAT_PER_OPERATOR_HEADERS", *chosen.host_flags()]
-    device = ["-std=c++20", "-O3", *toolkit.compression_flags(toolkit.require()), *chosen.nvcc_flags()]
+    device = ["-std=c++20", "-O2", *toolkit.compression_flags(toolkit.require()), *chosen.nvcc_flags()]
     includes = [str(ROOT / "csrc"), str(ROOT / "csrc" / "include")]
 
     library = cpp_extension.CUDAExtension(
         "warpgemm.libwarpgemm",
-        files("csrc/kernels/*.cu", "csrc/kernels/*.cpp", "csrc/torch/*.cpp"),
+        [sources.host_unit("ops"), *sources.kernel_units(families), *files("csrc/kernels/*.cu", "csrc/kernels/*.cpp")],
         include_dirs=list(includes),
         extra_compile_args={"cxx": list(host), "nvcc": device},
         extra_link_args=["-Wl,-soname,libwarpgemm.so", "-s"],
@@ -56,7 +52,7 @@ def extensions() -> list[Extension]:
     library.libraries.remove("torch_python")
     module = cpp_extension.CUDAExtension(
         "warpgemm._C",
-        files("csrc/python/*.cpp"),
+        [sources.host_unit("python")],
         include_dirs=list(includes),
         libraries=["warpgemm"],
         extra_compile_args={"cxx": [*host, "-fvisibility=hidden"]},
@@ -81,11 +77,12 @@ class Build(cpp_extension.BuildExtension):
         super().build_extension(ext)
 
     def run(self) -> None:
-        """Also notes, beside the library, the torch that it is for and a digest of its source."""
+        """Also notes, beside the library, the torch that it is for, a digest of its source, and any selection."""
         super().run()
         folder = ROOT if self.inplace else Path(self.build_lib)
         digest = hashlib.sha256(b"".join((ROOT / name).read_bytes() for name in files("csrc/**/*.*"))).hexdigest()
-        (folder / "warpgemm" / "_built_for.txt").write_text(f"{torch.__version__} {digest[:16]}\n", encoding="utf-8")
+        record = f"{torch.__version__} {digest[:16]} {os.environ.get('WARPGEMM_KERNELS', '')}"
+        (folder / "warpgemm" / "_built_for.txt").write_text(record.strip() + "\n", encoding="utf-8")
 
 
 TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.suites import Case, Function, Size
-from warpgemm._timing import Work, captured, race
+from warpgemm._cli.timing import Work, captured, race
 
 HOST_CALLS = 200  # few enough that the launch queue never fills and blocks the host
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import warpgemm as wg
 from benchmarks.measure import Result, peak_mib
-from warpgemm._timing import Work, captured, race
+from warpgemm._cli.timing import Work, captured, race
 
 Step = Callable[[], Tensor]
 Inputs = dict[str, Any]

@@ -1,4 +1,4 @@
-"""Times every Hopper kernel, and every way to divide K, on many shapes: the data that `benchmarks.fit` needs."""
+"""Times every Hopper kernel, and every way to split K, on many shapes: the data that `benchmarks.fit` needs."""
 
 import argparse
 import json
@@ -13,9 +13,10 @@ from torch import Tensor
 
 from benchmarks.measure import call_on_each, sets_to_exceed_l2
 from benchmarks.suites import GELU, LAYERS, LONG, ROWS, SWIGLU
-from warpgemm import _C, _quantized, _sparse
-from warpgemm._packed import SCHEMES
-from warpgemm._timing import Work, captured, race
+from warpgemm import _C
+from warpgemm._cli.timing import Work, captured, race
+from warpgemm._packed import quantization, sparsity
+from warpgemm._packed.weight import SCHEMES
 
 # Layers, and the rows that each is timed at. The model is fitted to the benchmark's layers, and to some of
 # Qwen2.5-1.5B, Gemma-2B, GPT-2 medium, Phi-3 and T5-small at ragged batches.
@@ -34,7 +35,7 @@ HELD_OUT = [
     ([(11008, 4096), (4864, 896), (896, 4864), (1280, 5120), (3072, 1024), (3584, 3584)], [8, 32, 100, 320, 900, 3000])
 ]
 
-# Weight gradients of attention's projections over a training batch, whose few tiles must divide K.
+# Weight gradients of attention's projections over a training batch, whose few tiles must split K.
 MANY_ROWS = [(m, n, n) for m in (12000, 40000) for n in (384, 512, 768, 1024, 1280)]
 
 # A candidate estimated at more than this many times the best is not timed.
@@ -42,16 +43,23 @@ PRUNED_BEYOND = 2
 
 WITH_BIAS = "weight and bias gradient"
 
-Choice = tuple[int, int, int]  # a kernel's index, split and slices
+Choice = tuple[int, int, int]  # a kernel's index, and its cluster and workspace splits of K
 
 
 @cache
 def _kernel_like(work: str) -> int:
     """The index of a bf16 kernel that does such work."""
-    kind = work if work in ("gated", "derivative", "gated_derivative", *SCHEMES) else "linear"
-    kind, dtype = {"fp8": ("scaled", "e4m3"), "int8": ("scaled", "int8")}.get(kind, (kind, "bf16"))
-    wanted = (kind, dtype, "bf16", not work.startswith("weight"), not work.endswith(("gradient", "derivative")))
-    return [(k.kind, k.dtype, k.results, k.a_is_k_major, k.b_is_k_major) for k in _C._kernels()].index(wanted)
+    epilogue = {"fp8": "row_scaled", "int8": "row_scaled", "int8_weight": "weight_scaled"}.get(work, "linear")
+    wanted = (
+        work if work in ("gated", "activation_backward", "gated_backward") else epilogue,
+        work if work in ("sparse", "int8_weight", "int4_weight") else "dense",
+        {"fp8": "e4m3", "int8": "int8"}.get(work, "bf16"),
+        "bf16",
+        not work.startswith("weight"),
+        not work.endswith(("gradient", "backward")),
+    )
+    kinds = [(k.epilogue, k.packing, k.dtype, k.results, k.a_is_k_major, k.b_is_k_major) for k in _C._kernels()]
+    return kinds.index(wanted)
 
 
 @dataclass(frozen=True)
@@ -68,9 +76,9 @@ class Problem:
         """The planner's cycles for each way to run it."""
         m, n, k = self.m, self.n, self.k
         size = {"input": (m, k, n), "weight": (n, k, m)}.get(self.work.split()[0], (m, n, k))
-        is_activated = self.work.startswith(("gelu", "gated", "derivative"))
-        moves_second_matrix = self.work in ("residual", "gelu saving")
-        epilogue = is_activated, moves_second_matrix, self.work == WITH_BIAS
+        is_activated = self.work.startswith(("gelu", "gated", "activation"))
+        extra_tiles = {"residual": 1, "gelu saving": 1, "activation_backward": 2, "gated_backward": 4}.get(self.work, 0)
+        epilogue = is_activated, extra_tiles, self.work == WITH_BIAS
         return _C._estimates(size, _kernel_like(self.work), *epilogue, sm_count, rates)
 
 
@@ -80,25 +88,27 @@ def problems() -> Iterator[Problem]:
         is_held_out = (layers, rows) in HELD_OUT
         for n, k in layers:
             for m in rows:
-                fused = ["gelu", "gelu saving", "gated", "derivative", "gated_derivative"] if n > k else ["residual"]
+                fused = (
+                    ["gelu", "gelu saving", "gated", "activation_backward", "gated_backward"] if n > k else ["residual"]
+                )
                 fused.append(WITH_BIAS)
                 for work in ["forward", "input gradient", "weight gradient", *(fused if m in rows[::2] else [])]:
                     yield Problem(work, m, n, k, is_held_out)
                 if m in (rows[1], *rows[::2]):
                     yield from (Problem(scheme, m, n, k, is_held_out) for scheme in SCHEMES)
     yield from (Problem(work, *size) for size in LONG + GELU + MANY_ROWS for work in ("weight gradient", WITH_BIAS))
-    yield from (Problem(work, *size) for size in GELU for work in ("gelu", "gelu saving", "derivative"))
+    yield from (Problem(work, *size) for size in GELU for work in ("gelu", "gelu saving", "activation_backward"))
     yield from (Problem("residual", m, k, n) for m, n, k in GELU + SWIGLU)
-    yield from (Problem(work, *size) for size in SWIGLU for work in ("gated", "gated_derivative"))
+    yield from (Problem(work, *size) for size in SWIGLU for work in ("gated", "gated_backward"))
 
 
 def _packed_call(problem: Problem) -> tuple[Callable[..., Tensor], list[tuple[int, ...]]]:
     """The values are the noise's bits. Each set of them has metadata of its own, made at its first call."""
     m, n, k, scheme = problem.m, problem.n, problem.k, problem.work
-    group = {"sparse": _sparse.WORD_COLUMNS, "int4_weight": 128}.get(scheme, 0)
-    values, words = _sparse.stored_shapes(n, k) if scheme == "sparse" else _quantized.stored_shapes(n, k, group)
+    group = {"sparse": sparsity.WORD_COLUMNS, "int4_weight": 128}.get(scheme, 0)
+    values, words = sparsity.stored_shapes(n, k) if scheme == "sparse" else quantization.stored_shapes(n, k, group)
     dtype = {"sparse": torch.bfloat16, "int4_weight": torch.uint8, "fp8": torch.float8_e4m3fn}.get(scheme, torch.int8)
-    word = {"sparse": (torch.uint8, _sparse.FIRST_TWO), "int4_weight": (torch.int32, 0x3C000008)}.get(
+    word = {"sparse": (torch.uint8, sparsity.FIRST_TWO), "int4_weight": (torch.int32, 0x3C000008)}.get(
         scheme, (torch.float32, 0.01)
     )
     is_scaled = scheme in ("fp8", "int8")
@@ -136,11 +146,11 @@ def _call(problem: Problem) -> tuple[Callable[..., Tensor], list[tuple[int, ...]
         ),
         "residual": (ops.linear, [(m, k), (n, k), (n,), (m, n)]),
         "gated": (ops.gated_linear, [(m, k), (n, k), (n, k)]),
-        "derivative": (
+        "activation_backward": (
             lambda dy, w, z: ops._hidden_backward(dy, w.T, z, None, gelu, True, -1),
             [(m, k), (k, n), (m, n)],
         ),
-        "gated_derivative": (
+        "gated_backward": (
             lambda dy, w, z, u: ops._hidden_backward(dy, w.T, z, u, silu, True, -1),
             [(m, k), (k, n), (m, n), (m, n)],
         ),
@@ -166,7 +176,7 @@ def forced(work: Work, choice: Choice, pool: torch.cuda._POOL_HANDLE) -> Work:
 
 
 def measure(problem: Problem, noise: Tensor, sm_count: int) -> list[tuple[str, int, int, float]]:
-    """The kernel, split, slices and microseconds of each candidate."""
+    """The kernel, the two splits of K and the microseconds of each candidate."""
     estimates = problem.estimates(sm_count, _C._rates())
     choices = [choice for choice, cycles in estimates.items() if cycles <= PRUNED_BEYOND * min(estimates.values())]
     function, shapes = _call(problem)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from buildsupport import targets, toolkit
+from buildsupport import sources, targets, toolkit
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -30,8 +30,9 @@ def main() -> int:
             print(result.stderr, end="", file=sys.stderr)
         return result.returncode == 0
 
+    units = [ROOT / sources.host_unit(folder) for folder in ("ops", "python")]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(check, sorted(ROOT.glob("csrc/**/*.cpp"))))
+        passed = list(pool.map(check, [*units, *sorted(ROOT.glob("csrc/kernels/*.cpp"))]))
     return 0 if all(passed) else 1
 
 

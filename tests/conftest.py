@@ -10,10 +10,10 @@ os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Inductor's worker pool can hold up the exit for five minutes
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # scalar CPU code compiles far sooner, and needs no trial programs
 
-import guards
 import pytest
 import torch
-from kernel_runner import Runner
+from support import guards
+from support.kernel_runner import Runner
 
 from warpgemm import _C
 

@@ -40,13 +40,12 @@ class _Kernel:
     name: str
     dtype: str
     instruction: str
-    kind: str
+    epilogue: str
+    packing: str
     results: str
     tile: tuple[int, int, int]
     a_is_k_major: bool
     b_is_k_major: bool
-    can_split: bool
-    can_slice: bool
 
     def runs_on(self, capability: int, shared_bytes: int, /) -> bool: ...
 
@@ -82,12 +81,13 @@ def _estimates(
     size: tuple[int, int, int],
     like: int,
     is_activated: bool,
-    moves_second_matrix: bool,
+    extra_tiles: int,
     sums_rows: bool,
     sm_count: int,
     rates: dict[str, float],
     /,
 ) -> dict[tuple[int, int, int], float]: ...
-def _force_kernel(index: int | None, split: int = 1, slices: int = 1) -> None: ...
+def _force_kernel(index: int | None, cluster_splits: int = 1, workspace_splits: int = 1) -> None: ...
+def _products() -> list[tuple[str, str, str, str | None]]: ...
 def _build_targets() -> list[tuple[int, bool]]: ...
 def _assume_architecture(capability: int | None, /) -> None: ...

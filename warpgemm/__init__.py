@@ -1,18 +1,19 @@
 """Matrix products with fused epilogues for PyTorch."""
 
-from warpgemm import _backend, _flops  # noqa: F401 - they register with PyTorch
-from warpgemm._block_modules import MLP, GatedMLP
-from warpgemm._blocks import gated_linear, gated_mlp, mlp
-from warpgemm._convert import convert, revert
-from warpgemm._functional import explain, gemm, linear
-from warpgemm._headers import include_dir
-from warpgemm._modes import batch_invariant, leave_sms_free, use_arch
-from warpgemm._modules import FusedLinear, Linear
-from warpgemm._native import Arch, OpClass, Plan
-from warpgemm._packed_modules import QuantizedLinear, SparseLinear
-from warpgemm._report import report
-from warpgemm._scaled import quantize_rows, scaled_linear
-from warpgemm._sparse import SparseWeight, compress, decompress, prune, sparse_linear
+from warpgemm import _backend, _pickling
+from warpgemm._convert.conversion import convert, revert
+from warpgemm._convert.report import report
+from warpgemm._linear.functional import explain, gemm, linear
+from warpgemm._linear.modules import FusedLinear, Linear
+from warpgemm._mlp.functional import gated_linear, gated_mlp, mlp
+from warpgemm._mlp.modules import MLP, GatedMLP
+from warpgemm._packed.modules import QuantizedLinear, SparseLinear
+from warpgemm._packed.scaled import quantize_rows, scaled_linear
+from warpgemm._packed.sparsity import SparseWeight, compress, decompress, prune, sparse_linear
+from warpgemm._runtime import flops as _flops  # noqa: F401 - it registers with PyTorch
+from warpgemm._runtime.headers import include_dir
+from warpgemm._runtime.modes import batch_invariant, leave_sms_free, use_arch
+from warpgemm._runtime.native import Arch, OpClass, Plan
 
 __all__ = [
     "MLP",
@@ -48,6 +49,4 @@ __all__ = [
 __version__ = "0.1.0"
 _backend.add_to_cache_keys(__version__)
 
-# Pickles then name `warpgemm.Linear`, whichever private file comes to hold it.
-for _public in (MLP, Arch, FusedLinear, GatedMLP, Linear, OpClass, Plan, QuantizedLinear, SparseLinear, SparseWeight):
-    _public.__module__ = __name__
+_pickling.fix_names(__name__, [globals()[name] for name in __all__])

@@ -12,10 +12,10 @@ import torch
 import torch._inductor.config
 from torch import fx
 
-from warpgemm import _modes, _native
-from warpgemm._fusion.patterns import Fusion, Rewriter
-from warpgemm._fusion.spellings import are_equal, example, layer, mark_layers, shape_of
-from warpgemm._recomputation import has_memory_budget
+from warpgemm._convert.fusion.canonical import are_equal, example, layer, mark_layers, shape_of
+from warpgemm._convert.fusion.patterns import Fusion, Rewriter
+from warpgemm._runtime import modes, native
+from warpgemm._runtime.recomputation import has_memory_budget
 
 # ruff: noqa: ANN401 - a node's arguments may be anything
 
@@ -57,7 +57,7 @@ class _OpRewriter(Rewriter):
             op, tensors = ops.mlp, [weight, down, bias, down_bias, fusion.residual]
         else:
             op, tensors = ops.linear, [weight, bias, fusion.residual]
-        return graph.call_function(op.default, (x, *tensors), {"activation": fusion.activation, **_modes.keywords})
+        return graph.call_function(op.default, (x, *tensors), {"activation": fusion.activation, **modes.keywords})
 
 
 def _has_equal_halves(product: fx.Node) -> bool:
@@ -88,9 +88,9 @@ def _guard_modes() -> None:
     from torch._dynamo.source import AttrSource, DictGetItemSource
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    source = AttrSource(InstructionTranslator.current_tx().import_source(_modes.__name__), "keywords")
+    source = AttrSource(InstructionTranslator.current_tx().import_source(modes.__name__), "keywords")
     install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
-    for name in _modes.keywords:
+    for name in modes.keywords:
         install_guard(DictGetItemSource(source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
@@ -113,7 +113,7 @@ def add_to_cache_keys(version: str) -> None:
 
     Its keys cover this setting, which exists to give the versions of code that it cannot see.
     """
-    torch._inductor.config.unsafe_marked_cacheable_functions["warpgemm"] = f"{version} {_native.SOURCE_DIGEST}"
+    torch._inductor.config.unsafe_marked_cacheable_functions["warpgemm"] = f"{version} {native.SOURCE_DIGEST}"
 
 
 def _has_entry_point() -> bool:

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from warpgemm import _modes
-from warpgemm._functional import is_exporting_to_onnx, linear
-from warpgemm._fusion.methods import Method
-from warpgemm._fusion.programs import fused_methods
-from warpgemm._layers import is_conv1d
-from warpgemm._level import costs_speed
-from warpgemm._subclasses import original_class, own_class, replacement, subclass
+from warpgemm._convert.fusion.methods import Method
+from warpgemm._convert.fusion.programs import fused_methods
+from warpgemm._convert.subclasses import original_class, own_class, replacement, subclass
+from warpgemm._linear.functional import is_exporting_to_onnx, linear
+from warpgemm._mlp.layers import is_conv1d
+from warpgemm._runtime import modes
+from warpgemm._runtime.parity import costs_speed
 
 _PICKLE_VERSION = 1
 
@@ -60,7 +60,7 @@ def conv1d_class(original: Any, force: bool) -> type:  # noqa: ANN401
     def run(layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Any:  # noqa: ANN401
         inputs = (*args, kwargs["x"]) if list(kwargs) == ["x"] else () if kwargs else args
         is_ours = len(inputs) == 1 and not is_exporting_to_onnx()
-        if is_ours and (force or _modes.keywords or not costs_speed(layer.weight)):
+        if is_ours and (force or modes.keywords or not costs_speed(layer.weight)):
             return linear(inputs[0], layer.weight.t(), layer.bias)
         return original.forward(layer, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-// The shapes in which the multistage kernel is built. kernel/multistage.cuh says what the fields mean.
+// The shapes in which the multistage kernel is built. mainloop/multistage.cuh says what the fields mean.
 #pragma once
 
 #include "warpgemm/core/shape.h"
@@ -6,7 +6,7 @@
 namespace warpgemm::kernels {
 
 template <class BlockShape, class WarpShape, int Stages, int MinBlocks>
-struct Multistage {
+struct MultistageConfig {
   using Tile = BlockShape;
   using WarpTile = WarpShape;
   static constexpr int kStages = Stages, kMinBlocks = MinBlocks;
@@ -15,30 +15,30 @@ struct Multistage {
 
 // For tensor cores. Three stages of 128 x 128 fit the 99 KiB of Sm86, Sm89 and Sm120, and two the 64 of Sm75.
 template <int Stages>
-struct Large : Multistage<Shape<128, 128>, Shape<64, 64>, Stages, 2> {};
+struct Large : MultistageConfig<Shape<128, 128>, Shape<64, 64>, Stages, 2> {};
 
 // Streams the weight: narrow tiles spread it over every SM, and many stages keep enough of it on its way.
-struct FewRows : Multistage<Shape<16, 32>, Shape<16, 16>, 8, 2> {};
+struct FewRows : MultistageConfig<Shape<16, 32>, Shape<16, 16>, 8, 2> {};
 
 // For the 163 KiB of Sm80, and more.
 template <int Stages>
-struct Huge : Multistage<Shape<256, 128>, Shape<64, 64>, Stages, 1> {};
+struct Huge : MultistageConfig<Shape<256, 128>, Shape<64, 64>, Stages, 1> {};
 
 // Two stages of this fit every architecture.
 template <int Stages>
-struct Small : Multistage<Shape<64, 64>, Shape<32, 32>, Stages, 2> {};
+struct Small : MultistageConfig<Shape<64, 64>, Shape<32, 32>, Stages, 2> {};
 
 // For a packed weight, whose fragments take more registers.
-struct LargePacked : Multistage<Shape<128, 128>, Shape<64, 32>, 3, 1> {};
+struct LargePacked : MultistageConfig<Shape<128, 128>, Shape<64, 32>, 3, 1> {};
 
-struct LargeSimt : Multistage<Shape<128, 128>, Shape<64, 32>, 2, 1> {};
+struct LargeSimt : MultistageConfig<Shape<128, 128>, Shape<64, 32>, 2, 1> {};
 
-// fp64's sums take two registers each.
-struct SmallSimtDouble : Multistage<Shape<64, 64>, Shape<32, 16>, 2, 1> {};
+// fp64's accumulators take two registers each.
+struct SmallSimtDouble : MultistageConfig<Shape<64, 64>, Shape<32, 16>, 2, 1> {};
 
 // For small unaligned problems, where a realigning copy would cost more than it saves. Its loads are synchronous, so
 // more stages would not help.
-struct Gather : Multistage<Shape<64, 64>, Shape<16, 32>, 2, 2> {
+struct Unaligned : MultistageConfig<Shape<64, 64>, Shape<16, 32>, 2, 2> {
   static constexpr bool kGathers = true;
 };
 

@@ -1,48 +1,38 @@
-// Gathers the groups of rows into one table.
+// Holds the table of kernel instances.
 #include "kernels/table.h"
 
+#include <algorithm>
 #include <initializer_list>
+#include <vector>
 
-#include "kernels/rows.h"
+#include "kernels/registry.h"
 
 namespace warpgemm::kernels {
 namespace {
 
-const Rows& rows() {
-  static const Rows all = [] {
-    Rows filling;
-    for (const auto add : {add_hopper_forward_fp16,
-                           add_hopper_forward_bf16,
-                           add_hopper_backward_fp16,
-                           add_hopper_backward_bf16,
-                           add_hopper_blocks_fp16,
-                           add_hopper_blocks_bf16,
-                           add_hopper_other_types,
-                           add_mma_sync_fp16,
-                           add_mma_sync_bf16,
-                           add_mma_sync_blocks_fp16,
-                           add_mma_sync_blocks_bf16,
-                           add_mma_sync_other_types,
-                           add_wmma_all_types,
-                           add_simt_all_types,
-                           add_hopper_integer_weights_bf16,
-                           add_hopper_integer_weights_fp16,
-                           add_hopper_scaled_bf16,
-                           add_hopper_scaled_fp16,
-                           add_hopper_sparse_bf16,
-                           add_hopper_sparse_fp16,
-                           add_mma_sync_narrow_bf16,
-                           add_mma_sync_narrow_fp16}) {
-      add(filling);
-    }
-    return filling;
-  }();
+// Parallel arrays, since the planner runs through the first at every call.
+struct Instances {
+  std::vector<plan::Kernel> kernels;
+  std::vector<Launcher> launchers;
+  std::vector<int> families;
+};
+
+Instances& instances() {
+  static Instances all;
   return all;
 }
 
 }  // namespace
 
-std::span<const plan::Kernel> table() { return rows().kernels; }
+void Table::add(const plan::Kernel& description, Launcher launcher) const {
+  auto& [kernels, launchers, families] = instances();
+  const auto index = std::ranges::upper_bound(families, family) - families.begin();
+  kernels.insert(kernels.begin() + index, description);
+  launchers.insert(launchers.begin() + index, launcher);
+  families.insert(families.begin() + index, family);
+}
+
+std::span<const plan::Kernel> table() { return instances().kernels; }
 
 // setup.py defines both macros, as lists of compute capabilities.
 std::span<const plan::Target> build_targets() {
@@ -59,8 +49,9 @@ std::span<const plan::Target> build_targets() {
   return targets;
 }
 
-cudaError_t launch(const plan::Kernel& kernel, const Gemm& gemm, const kernel::Queue& queue, int split) {
-  return rows().launchers.at(&kernel - rows().kernels.data())(gemm, queue, split);
+cudaError_t launch(const plan::Kernel& kernel, const Problem& problem, const void* epilogue, const kernel::Queue& queue,
+                   SplitK split) {
+  return instances().launchers.at(&kernel - table().data())(problem, epilogue, queue, split);
 }
 
 }  // namespace warpgemm::kernels

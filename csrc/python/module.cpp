@@ -9,11 +9,8 @@
 #include <vector>
 
 #include "kernels/table.h"
+#include "ops/introspection.h"
 #include "python/table.h"
-#include "torch/cuda_ops.h"
-#include "torch/gpu.h"
-#include "torch/modes.h"
-#include "torch/public_ops.h"
 
 namespace warpgemm::ops {
 namespace {
@@ -48,7 +45,7 @@ void bind_enums(py::module_& module) {
 std::string describe_plan(const Explanation& plan) {
   if (!plan.kernel) return plan.reason;
   const Kernel& kernel = *plan.kernel;
-  return c10::str(kernel.name(), " (", name_of(kernel.op_class), ", Sm", static_cast<int>(kernel.arch),
+  return c10::str(kernel_name(kernel), " (", name_of(kernel.op_class), ", Sm", static_cast<int>(kernel.arch),
                   "): ", plan.reason);
 }
 
@@ -62,7 +59,7 @@ auto of_kernel(Getter getter) {
 
 void bind_plan(py::module_& module) {
   py::class_<Explanation>(module, "Plan", "Which kernel runs a product, and why.")
-      .def_property_readonly("kernel", of_kernel(&Kernel::name), "The kernel's name; None where ATen runs.")
+      .def_property_readonly("kernel", of_kernel(plan::kernel_name), "The kernel's name; None where ATen runs.")
       .def_property_readonly("op_class", of_kernel(&Kernel::op_class), "Its OpClass; None where ATen runs.")
       .def_property_readonly("arch", of_kernel(&Kernel::arch), "The Arch that it is written for; None where ATen runs.")
       .def_property_readonly("tile", of_kernel(tile_of), "A block's (M, N, K); None where ATen runs.")
@@ -74,56 +71,48 @@ void bind_plan(py::module_& module) {
       .def("__repr__", [](const Explanation& plan) { return "<Plan " + describe_plan(plan) + ">"; });
 }
 
-Explanation off_the_gpu(const Tensor& x) {
-  return {.reason = "ATen runs: the tensors are on device " + x.device().str() + ", not on a GPU"};
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using ActivationName = std::optional<std::string_view>;
+
+Explanation explain_dense(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                          const OptionalTensor& residual, ActivationName activation,
+                          std::optional<at::ScalarType> out_dtype, std::optional<std::int64_t> op_class,
+                          bool has_subclass) {
+  if (has_subclass) return {.reason = "ATen runs: F.linear handles tensor subclasses"};
+  return explain({x, bias, residual, activation, out_dtype}, weight, op_class);
 }
 
-Explanation explain(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, const OptionalTensor& residual,
-                    std::optional<std::string_view> activation, std::optional<at::ScalarType> out_dtype,
-                    std::optional<std::int64_t> op_class, bool has_subclass) {
-  if (has_subclass || !is_dense(x) || !is_dense(weight)) {
-    return {.reason = "ATen runs: F.linear handles tensor subclasses, and sparse and nested tensors"};
-  }
-  const Call call = linear_call(x, {.weight = weight, .bias = bias},
-                                {.residual = residual,
-                                 .activation = parse_activation(activation, "linear"),
-                                 .out_dtype = out_dtype,
-                                 .request = request_for(op_class, std::nullopt, false, "linear")});
-  if (!x.is_cuda()) return off_the_gpu(x);
-  if (x.is_complex()) return {.reason = "ATen runs: there is no kernel for complex dtypes"};
-  return explain_on_cuda(call);
+Explanation explain_layer(const Tensor& x, const Tensor& values, const Tensor& metadata, const OptionalTensor& bias,
+                          const OptionalTensor& residual, std::int64_t in_features, std::int64_t scheme,
+                          std::int64_t group, ActivationName activation, std::optional<at::ScalarType> out_dtype) {
+  return explain_packed({x, bias, residual, activation, out_dtype}, values, metadata, in_features, scheme, group);
 }
 
-Explanation explain_packed(const Tensor& x, const Tensor& values, const Tensor& metadata, const OptionalTensor& bias,
-                           const OptionalTensor& residual, std::int64_t in_features, std::int64_t scheme,
-                           std::int64_t group, std::optional<std::string_view> activation,
-                           std::optional<at::ScalarType> out_dtype) {
-  const PackedCall call = packed_call(x, PackedWeight::decode(values, metadata, scheme, group), in_features, bias,
-                                      {.residual = residual,
-                                       .activation = parse_activation(activation, "linear"),
-                                       .out_dtype = out_dtype,
-                                       .request = request_for(std::nullopt, std::nullopt, false, "linear")});
-  return x.is_cuda() ? explain_on_cuda(call) : off_the_gpu(x);
-}
-
-// The plan for `linear` on a described device and build. Only the tensors' sizes, strides and alignment are read.
-Explanation explain_for(const Tensor& x, const Tensor& weight, std::optional<std::string_view> activation,
+Explanation explain_for(const Tensor& x, const Tensor& weight, ActivationName activation,
                         const std::tuple<int, int, int>& device, const std::vector<std::tuple<int, bool>>& build,
                         std::optional<OpClass> op_class, std::optional<Arch> arch, bool batch_invariant) {
-  const Call call = linear_call(x, {.weight = weight},
-                                {.activation = parse_activation(activation, "linear"),
-                                 .request = {.op_class = op_class, .arch = arch, .batch_invariant = batch_invariant}});
   std::vector<plan::Target> targets;
   targets.reserve(build.size());
   for (const auto& [capability, is_ptx] : build) targets.push_back({.capability = capability, .is_ptx = is_ptx});
   const auto [capability, sm_count, shared_bytes] = device;
-  return explain_on(call, {.device = {.capability = capability, .sm_count = sm_count, .shared_bytes = shared_bytes},
-                           .build = targets,
-                           .kernels = kernels::table()});
+  return explain_on({.device = {.capability = capability, .sm_count = sm_count, .shared_bytes = shared_bytes},
+                     .build = targets,
+                     .kernels = kernels::table()},
+                    {.x = x, .activation = activation}, weight,
+                    {.op_class = op_class, .arch = arch, .batch_invariant = batch_invariant});
 }
 
-void force(std::optional<std::size_t> index, int split, int slices) {
-  force_kernel(index, {.split = split, .slices = slices});
+void force(std::optional<std::size_t> index, int cluster_splits, int workspace_splits) {
+  force_kernel(index, {.cluster = cluster_splits, .workspace = workspace_splits});
+}
+
+py::list products() {
+  py::list all;
+  for (const auto& [op, own] : products_of_ops()) {
+    for (const auto& [a, b, bias] : own) all.append(py::make_tuple(op, a, b, bias));
+  }
+  return all;
 }
 
 }  // namespace
@@ -134,13 +123,15 @@ PYBIND11_MODULE(_C, module) {
   bind_table(module);
   module.def("_set_modes", torch::wrap_pybind_function(set_modes));
   using py::literals::operator""_a;
-  module.def("_explain", torch::wrap_pybind_function(explain), "x"_a, "weight"_a, "bias"_a, "residual"_a,
+  module.def("_explain", torch::wrap_pybind_function(explain_dense), "x"_a, "weight"_a, "bias"_a, "residual"_a,
              "activation"_a, "out_dtype"_a, "op_class"_a, "has_subclass"_a);
-  module.def("_explain_packed", torch::wrap_pybind_function(explain_packed));
+  module.def("_explain_packed", torch::wrap_pybind_function(explain_layer));
   const py::none none;
   module.def("_explain_for", torch::wrap_pybind_function(explain_for), "x"_a, "weight"_a, "activation"_a = none,
              py::kw_only(), "device"_a, "build"_a, "op_class"_a = none, "arch"_a = none, "batch_invariant"_a = false);
-  module.def("_force_kernel", torch::wrap_pybind_function(force), "index"_a, "split"_a = 1, "slices"_a = 1);
+  module.def("_force_kernel", torch::wrap_pybind_function(force), "index"_a, "cluster_splits"_a = 1,
+             "workspace_splits"_a = 1);
+  module.def("_products", products);
   module.def("_assume_architecture", torch::wrap_pybind_function(assume_architecture));
   module.attr("_ACTIVATIONS") =
       py::tuple(py::cast(std::vector(std::next(kActivationNames.begin()), kActivationNames.end())));

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "kernels/table.h"
-#include "warpgemm/plan/planner.h"
+#include "warpgemm/plan/explain.h"
 
 namespace warpgemm::ops {
 namespace {
@@ -16,7 +16,7 @@ namespace {
 namespace py = pybind11;
 using plan::Kernel;
 
-using Choice = std::tuple<std::size_t, int, int>;  // a kernel's index, split and slices
+using Choice = std::tuple<std::size_t, int, int>;  // a kernel's index, and its cluster and workspace splits of K
 using NamedRates = std::map<std::string, double, std::less<>>;
 
 NamedRates default_rates() {
@@ -25,16 +25,10 @@ NamedRates default_rates() {
   return named;
 }
 
-// What a kernel computes: its packing, "scaled", or else its fusion.
-std::string_view kind_of(const Kernel& kernel) {
-  if (kernel.is_scaled()) return "scaled";
-  return kernel.packing == Packing::None ? name_of(kernel.fusion) : name_of(kernel.packing);
-}
-
 // The cycles that the planner estimates, with these rates, for each way to run an aligned product on Hopper: one of the
-// kind, types and layouts of the kernel with index `like`.
+// epilogue, types and layouts of the kernel with index `like`.
 std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, std::size_t like, bool is_activated,
-                                   bool moves_second_matrix, bool sums_rows, int sm_count, const NamedRates& rates) {
+                                   int extra_tiles, bool sums_rows, int sm_count, const NamedRates& rates) {
   static constexpr plan::Target kBuild{.capability = arch::Sm90::kMinCapability, .is_ptx = false};
   plan::Machine machine{
       .device = {.capability = kBuild.capability, .sm_count = sm_count, .shared_bytes = arch::Sm90::kSharedBytes},
@@ -50,24 +44,23 @@ std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, std::s
     const auto pitch = round_up<std::int64_t>(along_k ? k : rows, kVectorBytes);
     return Matrix{.type = type, .row_stride = along_k ? pitch : 1, .column_stride = along_k ? 1 : pitch};
   };
-  const auto optional = [&](bool is_present) { return Matrix{.data = is_present ? &machine : nullptr}; };  // never read
-  const Gemm gemm{.m = m,
-                  .n = n,
-                  .k = k,
-                  .a = operand(m, kind.major_a, kind.type),
-                  .b = operand(n, kind.major_b, kind.packing > Packing::Sparse ? DataType::Int8 : kind.type),
-                  .residual = optional(moves_second_matrix),
-                  .output = {.type = kind.results},
-                  .activation = is_activated ? Activation::Gelu : Activation::None,
-                  .fusion = kind.fusion,
-                  .row_sums = optional(sums_rows),
-                  .packing = kind.packing,
-                  .a_scale = optional(kind.is_scaled()),
-                  .scaled_type = kind.results};
+  const Problem problem{.m = m,
+                        .n = n,
+                        .k = k,
+                        .a = operand(m, kind.major_a, kind.type),
+                        .b = operand(n, kind.major_b, kind.packing > Packing::Sparse ? DataType::Int8 : kind.type),
+                        .row_sums = {.data = sums_rows ? &machine : nullptr},  // never read
+                        .packing = kind.packing};
+  const plan::EpilogueSummary epilogue{.name = kind.epilogue,
+                                       .results = kind.results,
+                                       .accumulators = kind.tile_n / kind.output_columns,
+                                       .extra_tiles = extra_tiles,
+                                       .is_activated = is_activated,
+                                       .is_linear_in_acc = !is_activated && extra_tiles == 0};
   std::map<Choice, double> cycles;
-  plan::each_plan(gemm, machine, {}, [&](const plan::Plan& plan) {
+  plan::each_plan(problem, epilogue, machine, {}, [&](const plan::Plan& plan) {
     if (plan.kernel->loop != plan::MainLoop::Hopper) return;
-    cycles[{plan.kernel - machine.kernels.data(), plan.division.split, plan.division.slices}] = plan.cycles;
+    cycles[{plan.kernel - machine.kernels.data(), plan.split_k.cluster, plan.split_k.workspace}] = plan.cycles;
   });
   return cycles;
 }
@@ -76,7 +69,7 @@ std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, std::s
 
 void bind_table(py::module_& module) {
   py::class_<Kernel>(module, "_Kernel")
-      .def_property_readonly("name", &Kernel::name)
+      .def_property_readonly("name", plan::kernel_name)
       .def_property_readonly("dtype",
                              [](const Kernel& kernel) { return kernel.rounds_to_tf32 ? "tf32" : name_of(kernel.type); })
       .def_property_readonly("a_is_k_major", [](const Kernel& kernel) { return kernel.major_a == Major::K; })
@@ -86,12 +79,14 @@ void bind_table(py::module_& module) {
       .def_readonly("arch", &Kernel::arch)
       .def_readonly("takes_transposed_copies", &Kernel::takes_transposed_copies)
       .def_readonly("instruction", &Kernel::instruction)
-      .def_property_readonly("kind", kind_of)
+      .def_readonly("epilogue", &Kernel::epilogue)
+      .def_property_readonly("packing", [](const Kernel& kernel) { return name_of(kernel.packing); })
+      .def_readonly("is_lean", &Kernel::is_lean)
       .def_property_readonly("results", [](const Kernel& kernel) { return name_of(kernel.results); })
-      .def_readonly("can_split", &Kernel::can_split)
-      .def_readonly("can_slice", &Kernel::can_slice)
+      .def_readonly("can_split_in_cluster", &Kernel::can_split_in_cluster)
+      .def_readonly("can_split_in_workspace", &Kernel::can_split_in_workspace)
       .def_readonly("sums_rows", &Kernel::sums_rows)
-      .def_readonly("gathers", &Kernel::gathers)
+      .def_readonly("loads_unaligned", &Kernel::loads_unaligned)
       .def("runs_on",
            [](const Kernel& kernel, int capability, int shared_bytes) {
              const plan::Device device{.capability = capability, .shared_bytes = shared_bytes};

@@ -5,15 +5,16 @@
 #include <cstdlib>
 #include <vector>
 
-#include "kernels/multistage_rows.cuh"
+#include "kernels/linear.cuh"
 #include "require.h"
+#include "warpgemm/plan/explain.h"
 
 using namespace warpgemm;
 
 namespace {
 
 constexpr int kCapability = std::min({__CUDA_ARCH_LIST__}) / 10;
-constexpr int kM = 300, kN = 203, kK = 405, kPitch = 416;  // ragged, with whole tiles and steps too
+constexpr int kM = 300, kN = 203, kK = 405, kPitch = 416;  // ragged, with whole tiles and k-tiles too
 
 template <class Use>
 void with_type(DataType type, Use use) {
@@ -64,7 +65,6 @@ struct Checker {
     const bool is_integer = kernel.type == DataType::Int8;
     const DataType result = is_integer ? DataType::Int32 : kernel.type;
     Values a(kM, kernel.type), b(kN, kernel.type), c(kM, result), bias(1, result), output(kM, result);
-    bias.device.row_stride = 0;
     std::vector<int> expected = output.host;  // what lies past the last column must stay
     for (int i = 0; i < kM * kN; ++i) {
       const int row = i / kN, column = i % kN;
@@ -72,13 +72,9 @@ struct Checker {
       for (int k = 0; k < kK; ++k) sum -= a.host[row * kPitch + k] * b.host[column * kPitch + k];
       expected[row * kPitch + column] = is_integer ? sum : std::max(sum, 0);
     }
-    require(Kernel::launch({.m = kM,
-                            .n = kN,
-                            .k = kK,
-                            .a = a.device,
-                            .b = b.device,
+    require(Kernel::launch({.m = kM, .n = kN, .k = kK, .a = a.device, .b = b.device},
+                           {.bias = bias.device,
                             .c = c.device,
-                            .bias = bias.device,
                             .output = output.device,
                             .alpha = -1,
                             .beta = 2,
@@ -88,7 +84,7 @@ struct Checker {
     ++runs;
     if (output.host == expected) return;
     ++failures;
-    std::printf("wrong: %s\n", kernel.name().c_str());
+    std::printf("wrong: %s\n", kernel_name(kernel).c_str());
   }
 };
 
@@ -98,15 +94,14 @@ int main() {
   using namespace kernels;
   Checker checker;
 #ifdef ONE_OF_EACH
-  add_row<warp::SimtPolicy<float>, Small<2>>(checker, 1);
-  add_row<warp::WmmaPolicy<Shape<16, 16, 16>, Float16>, Small<2>>(checker, 1);
-  add_row<MmaSync<Float16, 16, kCapability >= 80 ? 16 : 8>, Small<2>>(checker, 1);
+  add_multistage<warp::SimtPolicy<float>, Small<2>, Linear>(checker, 1);
+  add_multistage<warp::WmmaPolicy<Shape<16, 16, 16>, Float16>, Small<2>, Linear>(checker, 1);
+  add_multistage<MmaSync<Float16, 16, kCapability >= 80 ? 16 : 8>, Small<2>, Linear>(checker, 1);
 #else
-  add_simt(checker);
-  add_wmma(checker);
-  add_mma_sync_others(checker);
-  add_row<MmaSync<Float16, 16, 16>, Large<3>>(checker, 1);
-  add_row<MmaSync<BFloat16, 16, 16>, Small<4>>(checker, 1);
+  add_wmma_and_simt(checker);
+  add_other_mma_sync(checker);
+  add_multistage<MmaSync<Float16, 16, 16>, Large<3>, Linear>(checker, 1);
+  add_multistage<MmaSync<BFloat16, 16, 16>, Small<4>, Linear>(checker, 1);
 #endif
   std::printf("compute_%d: %d runs, %d wrong\n", kCapability, checker.runs, checker.failures);
   return checker.failures == 0 ? 0 : 1;

@@ -10,11 +10,13 @@
 
 #include "warpgemm/arch/tags.h"
 #include "warpgemm/core/layout.h"
-#include "warpgemm/epilogue/activation.h"
-#include "warpgemm/epilogue/walk.h"
-#include "warpgemm/epilogue/wmma_walk.cuh"
-#include "warpgemm/kernel/pipeline.cuh"
-#include "warpgemm/kernel/scheduler.h"
+#include "warpgemm/epilogue/activation_backward.h"
+#include "warpgemm/epilogue/io/subtile_iterator.h"
+#include "warpgemm/epilogue/io/wmma_iterator.cuh"
+#include "warpgemm/epilogue/scaled.h"
+#include "warpgemm/mainloop/pipeline.cuh"
+#include "warpgemm/scheduler/raster.h"
+#include "warpgemm/scheduler/scheduler.h"
 #include "warpgemm/warp/mma_sync_tile.cuh"
 
 using namespace warpgemm;
@@ -53,9 +55,9 @@ template <class Layout>
 void layout_gives_each_element_its_own_place() {
   std::set<int> offsets;
   for (int row = 0; row < Layout::kRows; ++row) {
-    for (int k = 0; k < Layout::kDepth; ++k) offsets.insert(Layout::offset(row, k));
+    for (int k = 0; k < Layout::kTileK; ++k) offsets.insert(Layout::offset(row, k));
   }
-  CHECK(offsets.size() == Layout::kRows * Layout::kDepth && *offsets.begin() == 0);
+  CHECK(offsets.size() == Layout::kRows * Layout::kTileK && *offsets.begin() == 0);
   CHECK(*offsets.rbegin() == Layout::kBytes - Layout::kElementBytes);
 }
 
@@ -68,63 +70,64 @@ void ldmatrix_delivers_the_instructions_fragments() {
   using Tile = warp::MmaSyncTile<Shape<WarpSide, WarpSide>, Policy, Layout, Layout>;
   for (int place = 0; place < 128 / WarpSide; ++place) {
     const Position origin = Tile::origin(place, place);
-    for (int i = 0; i < WarpSide / 16 * Tile::kSlices * 32 * 4 * 2; ++i) {
-      const int half = i % 2, matrix = i / 2 % 4, lane = i / 8 % 32, slice = i / 256 % 4, block = i / 1024;
+    for (int i = 0; i < WarpSide / 16 * Tile::kKBlocks * 32 * 4 * 2; ++i) {
+      const int half = i % 2, matrix = i / 2 % 4, lane = i / 8 % 32, k_block = i / 256 % 4, block = i / 1024;
       const int pair = lane % 4 * 2 + half;
       const int line = MajorDimension == Major::K ? lane / 4 : pair,
                 along = MajorDimension == Major::K ? pair : lane / 4;
       const Tile addressing(origin.row, origin.column, matrix * 8 + line);
       const int row = origin.row + block * 16 * Apart + lane / 4,
                 column = origin.column + block * 16 * Apart + lane / 4;
-      const int k = slice * 16 + pair;
-      CHECK(addressing.offset_a(block, slice) + along * 2 == Layout::offset(row + matrix % 2 * 8, k + matrix / 2 * 8));
-      CHECK(addressing.offset_b(block, slice) + along * 2 ==
+      const int k = k_block * 16 + pair;
+      CHECK(addressing.offset_a(block, k_block) + along * 2 ==
+            Layout::offset(row + matrix % 2 * 8, k + matrix / 2 * 8));
+      CHECK(addressing.offset_b(block, k_block) + along * 2 ==
             Layout::offset(column + matrix / 2 * 8 * Apart, k + matrix % 2 * 8));
     }
   }
 }
 
-// Fills each lane's sums with their own coordinates, and walks them as the epilogue does.
-template <int Strips, int Columns, int StripStride, int PieceColumns>
-void walk_finds_every_sum_where_it_belongs() {
-  using Accumulator = warp::Accumulator<float, Strips, Columns, StripStride>;
-  using Walk = epilogue::StripWalk<Accumulator, PieceColumns>;
-  using Piece = typename Walk::Piece;
+// Fills each lane's accumulator with its own coordinates, and iterates over it as the epilogue does.
+template <int Fragments, int Columns, int FragmentStride, int SubtileColumns>
+void the_iterator_finds_every_element_where_it_belongs() {
+  using Accumulator = warp::Accumulator<float, Fragments, Columns, FragmentStride>;
+  using Iterator = epilogue::SubtileIterator<Accumulator, SubtileColumns>;
+  using Fragment = typename Iterator::Fragment;
   std::set<float> seen;
   for (int lane = 0; lane < kWarpSize; ++lane) {
-    Accumulator sum;
-    for (int strip = 0; strip < Strips; ++strip) {
+    Accumulator acc;
+    for (int fragment = 0; fragment < Fragments; ++fragment) {
       for (int i = 0; i < Columns / 2; ++i) {
-        const int row = strip * StripStride + (lane >> 2) + (i & 2 ? 8 : 0),
+        const int row = fragment * FragmentStride + (lane >> 2) + (i & 2 ? 8 : 0),
                   column = (i >> 2) * 8 + (lane & 3) * 2 + (i & 1);
-        sum.strips[strip].values[i] = static_cast<float>(row * 1000 + column);
+        acc.fragments[fragment].values[i] = static_cast<float>(row * 1000 + column);
       }
     }
-    for (int index = 0; index < Walk::kIterations; ++index) {
-      Piece piece;
-      Walk::copy_piece(piece, sum, index);
-      for (int i = 0; i < Piece::kValues; ++i) {
-        const Position at = Walk::position({}, index).moved(Piece::row(lane, i), Piece::column(lane, i));
-        CHECK(piece.values[i] == static_cast<float>(at.row * 1000 + at.column));
-        seen.insert(piece.values[i]);
+    for (int index = 0; index < Iterator::kIterations; ++index) {
+      Fragment subtile;
+      Iterator::copy_subtile(subtile, acc, index);
+      for (int i = 0; i < Fragment::kValues; ++i) {
+        const Position at = Iterator::position({}, index).moved(Fragment::row(lane, i), Fragment::column(lane, i));
+        CHECK(subtile.values[i] == static_cast<float>(at.row * 1000 + at.column));
+        seen.insert(subtile.values[i]);
       }
     }
   }
-  CHECK(seen.size() == Strips * 16 * Columns);
+  CHECK(seen.size() == Fragments * 16 * Columns);
 }
 
 void interleaved_warps_cover_their_tile_once() {
   using Policy = warp::MmaSyncPolicy<arch::MmaSync<Shape<16, 8, 16>, Float16>, Shape<2, 4>>;
   using Layout = OperandLayout<128, Major::K>;
   using Tile = warp::MmaSyncTile<Shape<32, 32>, Policy, Layout, Layout>;
-  using Walk = epilogue::StripWalk<Tile::Accumulator, 16>;
+  using Iterator = epilogue::SubtileIterator<Tile::Accumulator, 16>;
   std::set<std::pair<int, int>> seen;
   for (int thread = 0; thread < 16 * kWarpSize; ++thread) {
     const int warp = thread / kWarpSize, lane = thread % kWarpSize;
-    for (int i = 0; i < Walk::kIterations * Walk::Piece::kValues; ++i) {
-      const int value = i % Walk::Piece::kValues;
-      const Position at = Walk::position(Tile::origin(warp % 4, warp / 4), i / Walk::Piece::kValues)
-                              .moved(Walk::Piece::row(lane, value), Walk::Piece::column(lane, value));
+    for (int i = 0; i < Iterator::kIterations * Iterator::Fragment::kValues; ++i) {
+      const int value = i % Iterator::Fragment::kValues;
+      const Position at = Iterator::position(Tile::origin(warp % 4, warp / 4), i / Iterator::Fragment::kValues)
+                              .moved(Iterator::Fragment::row(lane, value), Iterator::Fragment::column(lane, value));
       CHECK(at.row < 128 && at.column < 128 && at.row / 16 % 2 == warp % 2 && at.column / 8 % 4 == warp / 4);
       seen.insert({at.row, at.column});
     }
@@ -143,12 +146,12 @@ void a_capability_gets_the_newest_architecture_that_it_reaches() {
   CHECK(arch::Sm75::kMinCapability == 75 && arch::Sm75::kSharedBytes == 65536);
 }
 
-void scheduler_visits_every_tile_once() {
-  for (const int band : {1, 3, 8}) {
+void the_raster_visits_every_tile_once() {
+  for (const int group : {1, 3, 8}) {
     for (int i = 0; i < 3 * 20 * 7; ++i) {
       const int batch = i % 3, rows = i / 3 % 20, columns = i / 60;
       const Extent output{batch, std::max(rows * 128 - 5, 0), columns * 192};
-      const kernel::TileOrder<Shape<128, 192>> order(output, band);
+      const scheduler::Raster<Shape<128, 192>> order(output, group);
       std::set<std::tuple<int, int, int>> seen;
       for (int index = 0; index < order.count(); ++index) {
         const Position at = order[index];
@@ -161,8 +164,8 @@ void scheduler_visits_every_tile_once() {
   }
 }
 
-void scheduler_keeps_a_wave_compact() {
-  const kernel::TileOrder<Shape<256, 256>> order({1, 16384, 16384}, 8);
+void the_raster_keeps_a_wave_compact() {
+  const scheduler::Raster<Shape<256, 256>> order({1, 16384, 16384}, 8);
   for (int first = 0; first + 64 <= order.count(); first += 64) {
     std::set<int> rows, columns;
     for (int index = first; index < first + 64; ++index) {
@@ -173,8 +176,8 @@ void scheduler_keeps_a_wave_compact() {
   }
 }
 
-void scheduler_reaches_the_largest_sizes() {
-  using Order = kernel::TileOrder<Shape<64, 64>>;
+void the_raster_reaches_the_largest_sizes() {
+  using Order = scheduler::Raster<Shape<64, 64>>;
   const int largest = static_cast<int>(kMaxExtent);
   for (const Extent output : {Extent{1, largest, 1}, Extent{1, 1, largest}, Extent{largest, 1, 1}}) {
     CHECK(Order::can_number(output));
@@ -191,7 +194,7 @@ void a_divisor_is_exact() {
     const unsigned last = kMost / value * value;
     for (const unsigned number : {0U, 1U, value - 1, value, last - 1, last, kMost / 2, kMost}) {
       unsigned remainder = number;
-      CHECK(kernel::Divisor(value).divide(remainder) == number / value && remainder == number % value);
+      CHECK(scheduler::Divisor(value).divide(remainder) == number / value && remainder == number % value);
     }
   }
 }
@@ -201,7 +204,7 @@ void shares_of_k_cover_it_once_and_evenly() {
     for (int parts = 1; parts < 10; ++parts) {
       int next = 7;
       for (int part = 0; part < parts; ++part) {
-        const kernel::Steps share = kernel::Steps{7, count}.share(part, parts);
+        const scheduler::KRange share = scheduler::KRange{7, count}.part(part, parts);
         CHECK(share.first == next && share.count >= count / parts && share.count <= ceil_div(count, parts));
         next += share.count;
       }
@@ -210,13 +213,33 @@ void shares_of_k_cover_it_once_and_evenly() {
   }
 }
 
-void ring_cursor_skips_as_it_advances() {
-  kernel::RingCursor<5> skipping, advancing;
-  for (int steps = 0; steps < 40; ++steps) {
-    skipping.skip(steps);
-    for (int i = 0; i < steps; ++i) advancing.advance();
+void a_pipeline_state_skips_as_it_advances() {
+  mainloop::PipelineState<5> skipping, advancing;
+  for (int count = 0; count < 40; ++count) {
+    skipping.skip(count);
+    for (int i = 0; i < count; ++i) advancing.advance();
     CHECK(skipping.stage == advancing.stage && skipping.parity == advancing.parity);
   }
+}
+
+void an_epilogue_knows_its_operands_and_whether_tma_can_move_them() {
+  using Operands = epilogue::RowScaled::Operands;
+  using Residual = decltype(epilogue::RowScaled::residual);
+  CHECK(Operands::count(epilogue::OperandKind::TileInput) == 2 &&
+        Operands::count(epilogue::OperandKind::PerColumn) == 2);
+  CHECK(Operands::count<Residual>(epilogue::OperandKind::TileInput) == 1);
+
+  alignas(16) static char memory[32];
+  const Matrix tile{.data = memory, .type = DataType::BFloat16, .row_stride = 64, .column_stride = 1};
+  const auto can_use_tma = [](const auto& any, int columns = 64) {
+    return epilogue::can_use_tma(any, {1, 8, columns}, DataType::BFloat16);
+  };
+  epilogue::Linear<> linear{.bias = tile, .c = tile, .residual = tile, .output = tile};
+  CHECK(can_use_tma(linear) && !can_use_tma(linear, 63) && linear.bias.row_stride == 0);
+  CHECK(epilogue::transposed(linear).bias.row_stride == 1 && !can_use_tma(epilogue::transposed(linear)));
+  linear.residual.data = memory + 2;
+  CHECK(!can_use_tma(linear));
+  CHECK(!can_use_tma(epilogue::ActivationBackward<true>{.gate = tile, .grad_gate = tile, .grad_up = tile}));
 }
 
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
@@ -269,12 +292,12 @@ void exact_activations_have_fp64s_accuracy() {
   }
 }
 
-void the_wmma_policy_derives_its_counts_from_the_shapes() {
-  using Walk = epilogue::WmmaWalk<Shape<64, 32>, Shape<16, 16, 16>, Float16>;
-  CHECK(Walk::InstructionCount::kM == 4 && Walk::InstructionCount::kN == 2 && Walk::kIterations == 4);
-  CHECK(Walk::kElementsPerAccess == 2 && Walk::kFragmentsPerAccess == 1 && Walk::kRowsPerIteration == 16);
-  using Narrow = epilogue::WmmaWalk<Shape<32, 16>, Shape<8, 8, 4>, double, MatrixLayout::ColumnMajor>;
-  CHECK(Narrow::kIterations == 4 && Narrow::Piece::kValues == 4 && Narrow::position({}, 3).row == 24);
+void the_wmma_iterator_derives_its_counts_from_the_shapes() {
+  using Iterator = epilogue::WmmaIterator<Shape<64, 32>, Shape<16, 16, 16>, Float16>;
+  CHECK(Iterator::InstructionCount::kM == 4 && Iterator::InstructionCount::kN == 2 && Iterator::kIterations == 4);
+  CHECK(Iterator::kElementsPerAccess == 2 && Iterator::kFragmentsPerAccess == 1 && Iterator::kRowsPerIteration == 16);
+  using Narrow = epilogue::WmmaIterator<Shape<32, 16>, Shape<8, 8, 4>, double, MatrixLayout::ColumnMajor>;
+  CHECK(Narrow::kIterations == 4 && Narrow::Fragment::kValues == 4 && Narrow::position({}, 3).row == 24);
   CHECK((Narrow::scratch_index(7, 15) + 1) * sizeof(double) <= Narrow::kScratchBytes &&
         Narrow::scratch_index(1, 0) == 1);
 }
@@ -316,20 +339,21 @@ const std::map<std::string, void (*)()> kTests = {
     TEST(ldmatrix_delivers_the_instructions_fragments<Major::MN, 32, 2>),
     TEST(ldmatrix_delivers_the_instructions_fragments<Major::MN, 64, 1>),
     TEST(ldmatrix_delivers_the_instructions_fragments<Major::MN, 64, 2>),
-    TEST(walk_finds_every_sum_where_it_belongs<2, 192, 64, 32>),
-    TEST(walk_finds_every_sum_where_it_belongs<1, 256, 64, 64>),
-    TEST(walk_finds_every_sum_where_it_belongs<4, 64, 16, 64>),
+    TEST(the_iterator_finds_every_element_where_it_belongs<2, 192, 64, 32>),
+    TEST(the_iterator_finds_every_element_where_it_belongs<1, 256, 64, 64>),
+    TEST(the_iterator_finds_every_element_where_it_belongs<4, 64, 16, 64>),
     TEST(interleaved_warps_cover_their_tile_once),
     TEST(a_capability_gets_the_newest_architecture_that_it_reaches),
-    TEST(scheduler_visits_every_tile_once),
-    TEST(scheduler_keeps_a_wave_compact),
-    TEST(scheduler_reaches_the_largest_sizes),
+    TEST(the_raster_visits_every_tile_once),
+    TEST(the_raster_keeps_a_wave_compact),
+    TEST(the_raster_reaches_the_largest_sizes),
+    TEST(an_epilogue_knows_its_operands_and_whether_tma_can_move_them),
     TEST(a_divisor_is_exact),
     TEST(shares_of_k_cover_it_once_and_evenly),
-    TEST(ring_cursor_skips_as_it_advances),
+    TEST(a_pipeline_state_skips_as_it_advances),
     TEST(activations_and_derivatives_are_within_their_stated_error),
     TEST(exact_activations_have_fp64s_accuracy),
-    TEST(the_wmma_policy_derives_its_counts_from_the_shapes),
+    TEST(the_wmma_iterator_derives_its_counts_from_the_shapes),
     TEST(activations_keep_their_relative_accuracy_near_zero),
     TEST(activations_pass_nan_and_survive_large_arguments),
 };

@@ -4,10 +4,15 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "kernels/hopper_configs.h"
 #include "require.h"
-#include "warpgemm/kernel/hopper.cuh"
+#include "warpgemm/epilogue/activation_backward.h"
+#include "warpgemm/epilogue/gated.h"
+#include "warpgemm/epilogue/scaled.h"
+#include "warpgemm/kernel/hopper_kernel.cuh"
 
 using namespace warpgemm;
 
@@ -19,8 +24,8 @@ __host__ __device__ unsigned scramble(unsigned x) {
   return x ^ x >> 16;
 }
 
-struct Dawdling {
-  // One pause in four is up to 2 microseconds, longer than a step; one in 64 is up to 16, longer than a whole lap.
+struct RandomDelays {
+  // One pause in four is up to 2 microseconds, longer than a k-tile; one in 64 is up to 16, longer than all the stages.
   static WARPGEMM_DEVICE void pause() {
     const unsigned dice = scramble(static_cast<unsigned>(clock()) + blockIdx.x * 977 + threadIdx.x / kWarpSize * 131);
     if (dice % 4 == 0) __nanosleep(dice / 64 % (dice % 64 == 0 ? 16384 : 2048));
@@ -41,7 +46,7 @@ __global__ void wait_for_ever() {
   __shared__ std::uint64_t word;
   const arch::Mbarrier barrier{arch::shared_address(&word)};
   barrier.init(1);
-  Dawdling::wait(barrier, 0);
+  RandomDelays::wait(barrier, 0);
 }
 
 constexpr int kPitch = 2048, kElements = kPitch * kPitch;
@@ -57,65 +62,107 @@ __device__ float read(const Matrix& matrix, int row, int column) {
   return matrix.type == DataType::Float32 ? *matrix.at<float>(at) : widen(*matrix.at<BFloat16>(at));
 }
 
-__device__ float product(const Matrix& a, const Matrix& b, int row, int column, int depth) {
-  float sum = 0;
-  for (int k = 0; k < (a ? depth : 0); ++k) sum += read(a, row, k) * read(b, column, k);
-  return sum;
+__device__ float product(const Matrix& a, const Matrix& b, int row, int column, int k_end) {
+  float acc = 0;
+  for (int k = 0; k < (a ? k_end : 0); ++k) acc += read(a, row, k) * read(b, column, k);
+  return acc;
 }
 
 // Sparse metadata is one of the six patterns; int8's scales are 1 or 2.
-__global__ void fill_metadata(std::uint8_t* places, float* scales) {
+__global__ void fill_metadata(std::uint8_t* indices, float* scales) {
   const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
   constexpr std::uint8_t kPatterns[] = {0x4, 0x8, 0xc, 0x9, 0xd, 0xe};
-  places[i] = kPatterns[scramble(i) % 6] | kPatterns[scramble(~i) % 6] << 4;
+  indices[i] = kPatterns[scramble(i) % 6] | kPatterns[scramble(~i) % 6] << 4;
   if (i < kPitch) scales[i] = 1 + scramble(i) % 2;
 }
 
-__device__ float packed_product(const Gemm& gemm, int row, int column) {
-  float sum = 0;
-  if (gemm.packing == Packing::Int8) {
-    for (int k = 0; k < gemm.k; ++k) sum += read(gemm.a, row, k) * *gemm.b.at<std::int8_t>({0, column, k});
-    return sum * read(gemm.b_scale, 0, column);
+__device__ float packed_product(const Problem& problem, int row, int column) {
+  float acc = 0;
+  if (problem.packing == Packing::Int8) {
+    for (int k = 0; k < problem.k; ++k) acc += read(problem.a, row, k) * *problem.b.at<std::int8_t>({0, column, k});
+    return acc;
   }
-  for (int kept = 0; kept < packed::value_count(gemm.packing, gemm.k); ++kept) {
-    const int k = kept / 2 * 4 + (*gemm.metadata.at<std::uint64_t>({0, kept / 32, column}) >> kept % 32 * 2 & 3);
-    if (k < gemm.k) sum += read(gemm.a, row, k) * read(gemm.b, column, kept);
+  for (int kept = 0; kept < packed::value_count(problem.packing, problem.k); ++kept) {
+    const int k = kept / 2 * 4 + (*problem.metadata.at<std::uint64_t>({0, kept / 32, column}) >> kept % 32 * 2 & 3);
+    if (k < problem.k) acc += read(problem.a, row, k) * read(problem.b, column, kept);
   }
-  return sum;
+  return acc;
 }
 
-// The activation is ReLU or none.
-__global__ void count_wrong(Gemm gemm, int* wrong) {
-  const int row = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
-  if (column >= gemm.n) return;
-  const auto check = [&](const Matrix& matrix, float exact) {
+// One element of the output, and its accumulators. The activation is ReLU or none.
+struct Element {
+  int row, column;
+  float first, second;
+  int* wrong;
+
+  __device__ float operator[](const Matrix& matrix) const { return read(matrix, row, column); }
+
+  __device__ void check(const Matrix& matrix, float exact) const {
     const float rounded = matrix.type == DataType::Float32 ? exact : widen(__float2bfloat16_rn(exact));
-    if (matrix && read(matrix, row, column) != rounded) atomicAdd(wrong, 1);
-  };
-  const auto activate = [&](float value) { return gemm.activation == Activation::Relu ? fmaxf(value, 0) : value; };
-  const float first =
-      gemm.packing == Packing::None ? product(gemm.a, gemm.b, row, column, gemm.k) : packed_product(gemm, row, column);
-  const float sum = first + product(gemm.a2, gemm.b2, row, column, gemm.k) + read(gemm.bias, 0, column) +
-                    gemm.beta.as<float>() * read(gemm.c, row, column);
-  if (gemm.fusion == Fusion::Linear) {
-    check(gemm.preactivation, sum);
-    check(gemm.output, activate(sum) + read(gemm.residual, row, column));
-    if (column > 0) return;
-    float total = 0;
-    for (int k = 0; k < gemm.k; ++k) total += read(gemm.a, row, k);
-    check(gemm.row_sums, total);
-  } else if (gemm.fusion == Fusion::Gated) {
-    const float up = product(gemm.a, gemm.b2, row, column, gemm.k) + read(gemm.up_bias, 0, column);
-    check(gemm.preactivation, sum);
-    check(gemm.up_preactivation, up);
-    check(gemm.output, activate(sum) * up);
-  } else {
-    const float gate = read(gemm.preactivation, row, column);
-    const float up = gemm.up_preactivation ? read(gemm.up_preactivation, row, column) : 1;
-    check(gemm.output, gate > 0 ? sum * up : 0);
-    check(gemm.up_output, sum * activate(gate));
-    check(gemm.hidden, activate(gate) * up);
+    if (matrix && (*this)[matrix] != rounded) atomicAdd(wrong, 1);
   }
+};
+
+__device__ void check(const epilogue::Linear<>& linear, Element at) {
+  const float value = at.first + at[linear.bias] + linear.beta.as<float>() * at[linear.c];
+  at.check(linear.preactivation, value);
+  at.check(linear.output, (linear.activation == Activation::Relu ? fmaxf(value, 0) : value) + at[linear.residual]);
+}
+
+__device__ void check(const epilogue::WeightScaled& scaled, Element at) {
+  at.first *= at[scaled.b_scale];
+  check(static_cast<const epilogue::Linear<>&>(scaled), at);
+}
+
+__device__ void check(const epilogue::Gated& gated, Element at) {
+  const float gate = at.first + at[gated.gate_bias], up = at.second + at[gated.up_bias];
+  at.check(gated.saved_gate, gate);
+  at.check(gated.saved_up, up);
+  at.check(gated.output, fmaxf(gate, 0) * up);
+}
+
+template <bool IsGated>
+__device__ void check(const epilogue::ActivationBackward<IsGated>& backward, Element at) {
+  const float gate = at[backward.gate], up = IsGated ? at[backward.up] : 1;
+  at.check(backward.grad_gate, gate > 0 ? at.first * up : 0);
+  if (IsGated) at.check(backward.grad_up, at.first * fmaxf(gate, 0));
+  at.check(backward.hidden, fmaxf(gate, 0) * up);
+}
+
+// What VaryingK reads from memory: the k-tiles that a tile leaves out, by its index along N.
+__device__ int left_out[3] = {0, 3, 1};
+
+// A scheduler whose tiles differ in their K, as those of a grouped product do.
+template <class Mainloop>
+struct VaryingK : scheduler::Persistent<Mainloop> {
+  using Base = scheduler::Persistent<Mainloop>;
+  using Base::Base;
+  static constexpr bool kReadsMemory = true;
+
+  __device__ scheduler::KRange k_range(int work) const {
+    if (!Base::has(work)) return {0, 0};
+    return {0, max(Base::k_range(work).count - left_out[Base::origin(work).column / Mainloop::OutputTile::kN], 0)};
+  }
+};
+
+template <class Tile, bool VariesK, class Epilogue>
+__global__ void count_wrong(Problem problem, Epilogue epilogue, int* wrong) {
+  const int row = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
+  if (column >= problem.n) return;
+  const int k =
+      VariesK ? min((ceil_div(problem.k, Tile::kK) - left_out[column / Tile::kN]) * Tile::kK, problem.k) : problem.k;
+  const float first = problem.packing == Packing::None ? product(problem.a, problem.b, row, column, k)
+                                                       : packed_product(problem, row, column);
+  const Element at{.row = row,
+                   .column = column,
+                   .first = first + product(problem.a2, problem.b2, row, column, k),
+                   .second = Epilogue::kAccumulators == 2 ? product(problem.a, problem.b2, row, column, k) : 0,
+                   .wrong = wrong};
+  check(epilogue, at);
+  if (column > 0) return;
+  float total = 0;
+  for (int i = 0; i < k; ++i) total += read(problem.a, row, i);
+  at.check(problem.row_sums, total);
 }
 
 constexpr int kInputs = 4, kOutputs = 3;
@@ -123,98 +170,106 @@ constexpr int kInputs = 4, kOutputs = 3;
 struct Memory {
   BFloat16* inputs;   // a, b and two more
   BFloat16* outputs;  // an fp32 output takes the last two
-  std::uint8_t* places;
+  std::uint8_t* indices;
   float* scales;
   int* wrong;
+
+  Matrix input(int i, Major major = Major::K) const {
+    const Matrix rows{inputs + i * kElements, DataType::BFloat16, 0, kPitch, 1};
+    return major == Major::K ? rows : rows.transposed();
+  }
+  Matrix output(int i) const { return {outputs + i * kElements, DataType::BFloat16, 0, kPitch, 1}; }
 };
 
-// Linear: 0 is a bare pair, or has row sums; 1 to 3 use the staging buffers in each of their orders; 4 stores directly.
-// The others go with and without their optional matrices.
-constexpr int epilogues(Fusion fusion) { return fusion == Fusion::Linear ? 5 : 2; }
-
-Gemm make_gemm(const Memory& memory, int m, int n, int k, Major major_a, Major major_b, Fusion fusion, bool sums_rows,
-               int epilogue) {
-  const auto matrix = [](BFloat16* data) { return Matrix{data, DataType::BFloat16, 0, kPitch, 1}; };
-  const auto input = [&](int i, Major major = Major::K) {
-    const Matrix rows = matrix(memory.inputs + i * kElements);
-    return major == Major::K ? rows : rows.transposed();
-  };
-  const auto output = [&](int i) { return matrix(memory.outputs + i * kElements); };
-  const auto bias = [&](int i) { return Matrix{input(i).data, DataType::BFloat16, 0, 0, 1}; };
-  Gemm gemm{.m = m,
-            .n = n,
-            .k = k,
-            .a = input(0, major_a),
-            .b = input(1, major_b),
-            .output = output(1),
-            .beta = 2,
-            .activation = Activation::Relu,
-            .fusion = fusion};
-  if (fusion == Fusion::Gated) {
-    gemm.b2 = input(2);
-    if (epilogue == 1)
-      gemm.bias = bias(2), gemm.up_bias = bias(3), gemm.preactivation = output(0), gemm.up_preactivation = output(2);
-  } else if (fusion != Fusion::Linear) {
-    gemm.preactivation = input(2);
-    if (fusion == Fusion::GatedDerivative) gemm.up_preactivation = input(3), gemm.up_output = output(2);
-    if (epilogue == 1) gemm.hidden = output(0);
-  } else if (epilogue == 0) {
-    gemm.activation = Activation::None;
-    if (sums_rows) gemm.row_sums = output(0);
-    if (!sums_rows) gemm.a2 = input(2, major_a), gemm.b2 = input(3, major_b);
-  } else {
-    gemm.bias = bias(2);
-    (epilogue == 1 ? gemm.c : gemm.residual) = input(2);
-    if (epilogue == 1 || epilogue == 3) gemm.preactivation = output(0);
-    if (epilogue == 4) gemm.output.type = DataType::Float32;
-  }
-  return gemm;
+// The variants of each epilogue. The linear ones use the staging buffers in each of their orders, and then store
+// directly. The others go with and without their optional operands.
+std::vector<epilogue::Linear<>> variants(const Memory& memory, epilogue::Linear<>) {
+  std::vector<epilogue::Linear<>> all(
+      6, {.bias = memory.input(2), .output = memory.output(1), .beta = 2, .activation = Activation::Relu});
+  all[0] = {.output = memory.output(1)};
+  all[1].c = all[4].c = memory.input(3);
+  all[2].residual = all[3].residual = all[4].residual = all[5].residual = memory.input(2);
+  all[1].preactivation = all[3].preactivation = memory.output(0);
+  all[5].output.type = DataType::Float32;
+  return all;
 }
 
-// Makes b's memory the values of a packed weight.
-void pack(Gemm& gemm, const Memory& memory, Packing packing) {
-  gemm.packing = packing;
-  gemm.a2 = gemm.b2 = {};
-  if (packing == Packing::Sparse) {
-    gemm.metadata = {memory.places, DataType::Int64, 0, kPitch, 1};
-    gemm.group = packed::kSparseGroup;
-  } else {
-    gemm.b.type = DataType::Int8;
-    gemm.b_scale = {memory.scales, DataType::Float32, 0, 0, 1};
-  }
+std::vector<epilogue::WeightScaled> variants(const Memory& memory, epilogue::WeightScaled) {
+  std::vector<epilogue::WeightScaled> all;
+  for (const auto& linear : variants(memory, epilogue::Linear<>()))
+    all.push_back({linear, Matrix{memory.scales, DataType::Float32, 0, 0, 1}});
+  return all;
 }
 
-template <class Config, Major MajorA, Major MajorB, Fusion Kind, class Element = BFloat16>
+std::vector<epilogue::Gated> variants(const Memory& memory, epilogue::Gated) {
+  return {
+      {.output = memory.output(1), .activation = Activation::Relu},
+      {{}, memory.input(2), memory.input(3), memory.output(0), memory.output(2), memory.output(1), Activation::Relu}};
+}
+
+template <bool IsGated>
+auto variants(const Memory& memory, epilogue::ActivationBackward<IsGated>) {
+  std::vector<epilogue::ActivationBackward<IsGated>> all(
+      2, {{}, memory.input(2), memory.input(3), memory.output(1), memory.output(2), {}, Activation::Relu});
+  all[1].hidden = memory.output(0);
+  return all;
+}
+
+// With `has_extras`, a dense product also gets row sums, or else a second segment of K.
+template <class Mainloop>
+Problem make_problem(const Memory& memory, int m, int n, int k, bool has_extras) {
+  Problem problem{
+      .m = m, .n = n, .k = k, .a = memory.input(0, Mainloop::kMajorA), .b = memory.input(1, Mainloop::kMajorB)};
+  problem.packing = kPackingOf<typename Mainloop::Element>;
+  if (problem.packing == Packing::Sparse) {
+    problem.metadata = {memory.indices, DataType::Int64, 0, kPitch, 1};
+    problem.group = packed::kSparseGroup;
+  } else if (problem.packing == Packing::Int8) {
+    problem.b.type = DataType::Int8;
+  } else if (Mainloop::kAccumulators == 2) {
+    problem.b2 = memory.input(2);
+  } else if (has_extras && Mainloop::kSumsRows) {
+    problem.row_sums = memory.output(0);
+  } else if (has_extras) {
+    problem.a2 = memory.input(2, Mainloop::kMajorA);
+    problem.b2 = memory.input(3, Mainloop::kMajorB);
+  }
+  return problem;
+}
+
+template <class Config, Major MajorA, Major MajorB, class Epilogue, class Operand = BFloat16, bool VariesK = false>
 int stress(const char* name, const Memory& memory) {
-  using Kernel = kernel::HopperGemm<Config, Element, MajorA, MajorB, Kind, Dawdling>;
-  constexpr int kClusterM = Config::Cluster::kM, kClusterN = Config::Cluster::kN;
+  using Mainloop = mainloop::Hopper<Config, Operand, MajorA, MajorB, Epilogue::kAccumulators, RandomDelays>;
+  using Scheduler = std::conditional_t<VariesK, VaryingK<Mainloop>, scheduler::Persistent<Mainloop>>;
+  using Kernel = kernel::HopperKernel<Mainloop, Scheduler, Epilogue>;
+  using Tile = typename Mainloop::OutputTile;
   int runs = 0, failures = 0;
-  const auto run = [&](const Gemm& gemm, int blocks, int split) {
+  const auto run = [&](const Problem& problem, const Epilogue& epilogue, int blocks, int split) {
     int wrong = 0;
     require(cudaMemset(memory.outputs, 0xff, kOutputs * kElements * sizeof(BFloat16)));
     require(cudaMemset(memory.wrong, 0, sizeof(int)));
-    require(Kernel::launch(gemm, {.device = 0, .sm_count = blocks, .stream = nullptr}, split));
-    count_wrong<<<dim3(gemm.m, ceil_div(gemm.n, 128)), 128>>>(gemm, memory.wrong);
+    require(
+        Kernel::launch(problem, epilogue, {.device = 0, .sm_count = blocks, .stream = nullptr}, {.cluster = split}));
+    count_wrong<Tile, VariesK><<<dim3(problem.m, ceil_div(problem.n, 128)), 128>>>(problem, epilogue, memory.wrong);
     require(cudaMemcpy(&wrong, memory.wrong, sizeof(int), cudaMemcpyDeviceToHost));
     if (++runs; wrong != 0 && failures++ < 5) {
-      std::printf("%s: %d wrong at M=%d N=%d K=%d, %d blocks, split %d\n", name, wrong, gemm.m, gemm.n, gemm.k, blocks,
-                  split);
+      std::printf("%s: %d wrong at M=%d N=%d K=%d, %d blocks, split %d\n", name, wrong, problem.m, problem.n, problem.k,
+                  blocks, split);
     }
   };
 
-  for (int steps = 0; steps <= std::min(2 * Config::kStages + 1, kPitch / Kernel::kDepth); ++steps) {
+  for (int k_tiles = 0; k_tiles <= std::min(2 * Config::kStages + 1, kPitch / Tile::kK); ++k_tiles) {
     for (const auto [rows, columns] :
          std::initializer_list<std::pair<int, int>>{{1, 1}, {3, 1}, {1, 3}, {2, 2}, {3, 3}, {5, 3}}) {
-      const int cluster_tiles = ceil_div(rows, kClusterM) * ceil_div(columns, kClusterN);
-      for (int epilogue = 0; epilogue < epilogues(Kind); ++epilogue) {
-        Gemm gemm =
-            make_gemm(memory, rows * Config::Tile::kM - 3, columns * Config::Tile::kN / kSumsPerOutput<Kind> - 8,
-                      std::max(steps * Kernel::kDepth - 5, 0), MajorA, MajorB, Kind, Kernel::kSumsRows, epilogue);
-        if (kIsPacked<Element>) pack(gemm, memory, kPackingOf<Element>);
-        for (int tiles_a_block = 1; tiles_a_block <= std::min(3, cluster_tiles); ++tiles_a_block) {
-          run(gemm, ceil_div(cluster_tiles, tiles_a_block) * kClusterM * kClusterN, 1);
-        }
-        if (Kernel::kCanSplit) run(gemm, cluster_tiles, 2 + runs % 7);
+      const int cluster_tiles = ceil_div(rows, Config::Cluster::kM) * ceil_div(columns, Config::Cluster::kN);
+      bool has_extras = std::is_same_v<Epilogue, epilogue::Linear<>> && !VariesK;
+      for (const Epilogue& epilogue : variants(memory, Epilogue())) {
+        const Problem problem =
+            make_problem<Mainloop>(memory, rows * Tile::kM - 3, columns * Tile::kN - 8,
+                                   std::max(k_tiles * Tile::kK - 5, 0), std::exchange(has_extras, false));
+        for (int tiles_a_block = 1; tiles_a_block <= std::min(3, cluster_tiles); ++tiles_a_block)
+          run(problem, epilogue, ceil_div(cluster_tiles, tiles_a_block) * Mainloop::kMulticastSize, 1);
+        if (Mainloop::kCanSplitInCluster && !VariesK) run(problem, epilogue, cluster_tiles, 2 + runs % 7);
       }
     }
   }
@@ -224,10 +279,8 @@ int stress(const char* name, const Memory& memory) {
 
 }  // namespace
 
-#define STRESS(Config, a, b, fusion) \
-  stress<kernels::Config, Major::a, Major::b, Fusion::fusion>(#Config " " #a " " #b " " #fusion, memory)
-#define STRESS_PACKED(Config, How) \
-  stress<kernels::Config, Major::K, Major::K, Fusion::Linear, Packed<Packing::How, BFloat16>>(#Config " " #How, memory)
+#define STRESS(Config, a, b, ...) \
+  stress<kernels::Config, Major::a, Major::b, epilogue::__VA_ARGS__>(#Config " " #a " " #b " " #__VA_ARGS__, memory)
 
 int main(int count, char** arguments) {
   if (count > 1 && std::string_view(arguments[1]) == "hang") {
@@ -240,16 +293,21 @@ int main(int count, char** arguments) {
   require(cudaMalloc(&memory.outputs, kOutputs * kElements * sizeof(BFloat16)));
   require(cudaMalloc(&memory.wrong, sizeof(int)));
   fill<<<kInputs * kElements / 256, 256>>>(memory.inputs, 1);
-  require(cudaMalloc(&memory.places, kElements / 8));
+  require(cudaMalloc(&memory.indices, kElements / 8));
   require(cudaMalloc(&memory.scales, kPitch * sizeof(float)));
-  fill_metadata<<<kElements / 8 / 256, 256>>>(memory.places, memory.scales);
+  fill_metadata<<<kElements / 8 / 256, 256>>>(memory.indices, memory.scales);
   // One kernel for each arrangement of roles, barriers and buffers.
-  const int failures = STRESS(Shared128x256Pair, K, K, Linear) + STRESS(Turns128x192Pair, K, MN, Linear) +
-                       STRESS(Turns128x128, MN, MN, Linear) + STRESS(Shared192x96, MN, MN, Linear) +
-                       STRESS(Shared128x64, K, K, Linear) + STRESS(Shared16x32, K, K, Linear) +
-                       STRESS(Turns128x128, K, K, Gated) + STRESS(Shared64x64, K, K, Gated) +
-                       STRESS(Derivative128x128, K, MN, Derivative) + STRESS(Shared64x64, K, MN, GatedDerivative) +
-                       STRESS_PACKED(Sparse256x128Quad, Sparse) + STRESS_PACKED(Sparse256x128Pair, Sparse) +
-                       STRESS_PACKED(Packed128x128, Sparse) + STRESS_PACKED(Packed64x128, Int8);
+  using Sparse = Packed<Packing::Sparse, BFloat16>;
+  using Int8 = Packed<Packing::Int8, BFloat16>;
+  const int failures =
+      STRESS(Cooperative128x256Cluster2, K, K, Linear<>) + STRESS(PingPong128x192Cluster2, K, MN, Linear<>) +
+      STRESS(PingPong128x128, MN, MN, Linear<>) + STRESS(Cooperative192x96, MN, MN, Linear<>) +
+      STRESS(Cooperative128x64, K, K, Linear<>) + STRESS(Cooperative16x32, K, K, Linear<>) +
+      STRESS(PingPong128x128, K, K, Gated) + STRESS(Cooperative64x64, K, K, Gated) +
+      STRESS(Backward128x128, K, MN, ActivationBackward<false>) +
+      STRESS(Cooperative64x64, K, MN, ActivationBackward<true>) +
+      STRESS(Sparse256x128Cluster4, K, K, Linear<>, Sparse) + STRESS(Sparse256x128Cluster2, K, K, Linear<>, Sparse) +
+      STRESS(Packed128x128, K, K, Linear<>, Sparse) + STRESS(Packed64x128, K, K, WeightScaled, Int8) +
+      STRESS(PingPong64x192, K, K, Linear<>, BFloat16, true) + STRESS(Cooperative64x64, K, K, Linear<>, BFloat16, true);
   return failures == 0 ? 0 : 1;
 }

@@ -6,7 +6,7 @@
 using namespace warpgemm;
 
 struct Count {
-  using Parameters = int*;
+  using Params = int*;
   static constexpr int kThreads = 1, kMinBlocks = 1, kSharedBytes = 60 * 1024;
 
   static __device__ void run(int* counter, char* /*shared*/) { ++*counter; }

@@ -38,16 +38,16 @@ __global__ void multiply(Matrices* global) {
 
   using Multiply = WmmaMultiply<S, Element, A, B, Operator>;
   using Stored = typename WmmaElement<Element>::Stored;
-  using Sum = typename WmmaElement<Element>::Sum;
-  constexpr int kStride = kLineBytes * 8 / WmmaElement<Element>::kBits, kSumStride = kLineBytes / sizeof(Sum);
+  using Acc = typename WmmaElement<Element>::Acc;
+  constexpr int kStride = kLineBytes * 8 / WmmaElement<Element>::kBits, kSumStride = kLineBytes / sizeof(Acc);
   typename Multiply::FragmentA a;
   typename Multiply::FragmentB b;
-  typename Multiply::FragmentC sum;
+  typename Multiply::FragmentC acc;
   WmmaLoadA<S, Element, A, Where>::issue(a, reinterpret_cast<Stored*>(m.a), kStride);
   WmmaLoadB<S, Element, B, Where>::issue(b, reinterpret_cast<Stored*>(m.b), kStride);
-  WmmaLoadC<S, Element, C, Where>::issue(sum, reinterpret_cast<Sum*>(m.c), kSumStride);
-  Multiply::issue(sum, a, b);
-  WmmaStoreD<S, Element, C, Where>::issue(sum, reinterpret_cast<Sum*>(m.d), kSumStride);
+  WmmaLoadC<S, Element, C, Where>::issue(acc, reinterpret_cast<Acc*>(m.c), kSumStride);
+  Multiply::issue(acc, a, b);
+  WmmaStoreD<S, Element, C, Where>::issue(acc, reinterpret_cast<Acc*>(m.d), kSumStride);
 
   __syncthreads();
   if (Where == Space::Shared && threadIdx.x == 0) memcpy(global->d, shared.d, sizeof(shared.d));
@@ -69,7 +69,7 @@ void put(unsigned char* matrix, MatrixLayout layout, int row, int column, long l
 template <class S, class Element, MatrixLayout A, MatrixLayout B, WmmaOperator Operator, MatrixLayout C, Space Where>
 void check() {
   using Traits = WmmaElement<Element>;
-  using Sum = typename Traits::Sum;
+  using Acc = typename Traits::Acc;
   constexpr bool kUnsigned =
       std::is_same_v<Element, std::uint8_t> || std::is_same_v<Element, UInt4> || Traits::kBits == 1;
   constexpr int kRange = 1 << std::min(Traits::kBits, 8);  // every integer type's whole range, and exact in the others
@@ -88,12 +88,12 @@ void check() {
       for (int k = 0; k < S::kK; ++k)
         product += Operator == WmmaOperator::XorPopcount ? a[i][k] ^ b[k][j] : a[i][k] * b[k][j];
       // Some integer sums start so near the end of int32 that they must wrap, or saturate.
-      const bool overflows = std::is_integral_v<Sum> && (i + j) % 3 == 0 && std::abs(product) > 1;
+      const bool overflows = std::is_integral_v<Acc> && (i + j) % 3 == 0 && std::abs(product) > 1;
       const long long start = !overflows ? draw() : product > 0 ? INT_MAX - product / 2 : INT_MIN - product / 2;
       const long long total = start + product;
       const bool saturates = Operator == WmmaOperator::MultiplyAddSaturate;
-      put<Sum, 32>(host.c, C, i, j, start);
-      put<Sum, 32>(expected.d, C, i, j,
+      put<Acc, 32>(host.c, C, i, j, start);
+      put<Acc, 32>(expected.d, C, i, j,
                    saturates ? std::clamp<long long>(total, INT_MIN, INT_MAX) : static_cast<int>(total));
     }
   }

@@ -84,9 +84,9 @@ WARPGEMM_DEVICE void arrive_threads(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(Threads) : "memory");
 }
 
-// How a kernel waits. The stress test substitutes a policy that dawdles at every `pause` and traps on a wait that
-// does not end.
-struct FullSpeed {
+// The delay-injection policy of a normal kernel. The stress test substitutes one that sleeps at random at every
+// `pause`, and traps on a wait that does not end.
+struct NoDelays {
   static WARPGEMM_DEVICE void pause() {}
   static WARPGEMM_DEVICE void wait(Mbarrier barrier, int parity) { barrier.wait(parity); }
 };

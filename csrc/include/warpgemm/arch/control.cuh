@@ -1,4 +1,4 @@
-// Who a thread is, and the instructions that steer warps and grids.
+// Thread, warp and cluster ids, and the instructions that control warps and grids.
 #pragma once
 
 #include <cstdint>
@@ -36,11 +36,10 @@ WARPGEMM_DEVICE SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
 }
 
-// The same place in the shared memory of another block of the cluster.
-template <class Value>
-WARPGEMM_DEVICE const Value* in_block(const Value* own, int rank) {
-  const Value* remote;
-  asm volatile("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(own), "r"(rank));
+// The address of the same location in the shared memory of another block of the cluster.
+WARPGEMM_DEVICE SharedAddress in_block(SharedAddress own, int rank) {
+  SharedAddress remote;
+  asm volatile("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(own), "r"(rank));
   return remote;
 }
 
@@ -136,10 +135,10 @@ WARPGEMM_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-// From Sm90 a grid may start before the previous one in its stream has finished. This waits until that one's writes are
-// visible, then lets the next grid start early in turn. No global memory may be read or written before it, though some
-// may be prefetched into L2, which sees every write.
-WARPGEMM_DEVICE void follow_previous_grid() {
+// With programmatic dependent launch (PDL), from Sm90, a grid may start before the previous one in its stream has
+// finished. This waits until that one's writes are visible, then lets the next grid start in turn. No global memory
+// may be read or written before it, though some may be prefetched into L2, which sees every write.
+WARPGEMM_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif

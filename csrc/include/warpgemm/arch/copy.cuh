@@ -82,6 +82,16 @@ WARPGEMM_DEVICE void store_matrices(SharedAddress row, const std::uint32_t (&fro
   }
 }
 
+// 16 bytes of the shared memory of any block of the cluster.
+WARPGEMM_DEVICE uint4 load_from_cluster(SharedAddress from) {
+  uint4 words;
+  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(from)
+               : "memory");
+  return words;
+}
+
 // 16 or 32 bits of shared memory.
 template <int Bits>
 WARPGEMM_DEVICE std::uint32_t load_shared(SharedAddress from) {

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "warpgemm/core/problem.h"
+#include "warpgemm/core/matrix.h"
 
 namespace warpgemm::arch {
 

@@ -27,13 +27,14 @@ WARPGEMM_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
 // The whole box's bytes are counted on `barrier` when they have arrived. With several `Blocks`, the whole cluster, it
 // is read once and delivered to the same address and barrier in each.
 //
-// What `is_read_once` leaves L2 first, and so pushes out nothing that is still of use. Other loads carry no policy at
-// all: with an explicit evict_normal, L2 no longer merges the requests of neighbouring SMs, which costs up to 40%.
+// With `evicts_first`, the data leaves L2 first, and so pushes out nothing that is still of use. Other loads carry no
+// policy at all: with an explicit evict_normal, L2 no longer merges the requests of neighbouring SMs, which costs up to
+// 40%.
 template <int Blocks = 1>
 WARPGEMM_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, Position box, Mbarrier barrier,
-                              bool is_read_once = false) {
+                              bool evicts_first = false) {
   constexpr std::uint16_t kRanks = (1 << Blocks) - 1;
-  if (is_read_once) {
+  if (evicts_first) {
     std::uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     if constexpr (Blocks == 1) {

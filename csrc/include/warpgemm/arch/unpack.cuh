@@ -20,10 +20,10 @@ WARPGEMM_DEVICE std::uint32_t mask_and_flip(std::uint32_t bits, std::uint32_t fl
   return result;
 }
 
-// Each digit of `places` names a byte: 0 to 3 of `low`, or 4 to 7 of `high`.
-WARPGEMM_DEVICE std::uint32_t pick_bytes(std::uint32_t low, std::uint32_t high, std::uint32_t places) {
+// Each digit of `indices` names a byte: 0 to 3 of `low`, or 4 to 7 of `high`.
+WARPGEMM_DEVICE std::uint32_t pick_bytes(std::uint32_t low, std::uint32_t high, std::uint32_t indices) {
   std::uint32_t result;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(places));
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(indices));
   return result;
 }
 
@@ -55,7 +55,7 @@ class Unpack {
   }
 
   // The numbers at bits 4 j and 4 j + 16 of a word, less the zero point, times the scale.
-  WARPGEMM_DEVICE std::uint32_t nibbles(std::uint32_t word, int j) const {
+  WARPGEMM_DEVICE std::uint32_t int4_pair(std::uint32_t word, int j) const {
     const Halves raised = halves(mask_and_flip<0x000f000f>(word >> 4 * j, kBase));
     return bits(__hmul2(__hsub2(raised, halves(zero_)), halves(scale_)));
   }

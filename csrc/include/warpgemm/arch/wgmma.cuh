@@ -38,7 +38,7 @@ WARPGEMM_DEVICE void wgmma_wait() {
 template <class Half>
 struct InRegisters {};
 
-// sum = a * b^T + (accumulate ? sum : 0).
+// acc = a * b^T + (accumulate ? acc : 0).
 template <class InstructionShape, class Element>
 struct Wgmma {
   static_assert(sizeof(Element) == 0, "wgmma has no form with this shape and element type");
@@ -57,59 +57,59 @@ struct Wgmma {
   ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
 #define WARPGEMM_NAMES_256 WARPGEMM_NAMES_224 \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define WARPGEMM_BIND_4(s, i) s(sum[i]), s(sum[(i) + 1]), s(sum[(i) + 2]), s(sum[(i) + 3])
+#define WARPGEMM_BIND_4(s, i) s(acc[i]), s(acc[(i) + 1]), s(acc[(i) + 2]), s(acc[(i) + 3])
 #define WARPGEMM_BIND_16(s, i) \
   WARPGEMM_BIND_4(s, i), WARPGEMM_BIND_4(s, (i) + 4), WARPGEMM_BIND_4(s, (i) + 8), WARPGEMM_BIND_4(s, (i) + 12)
-#define WARPGEMM_SUMS_16(s) WARPGEMM_BIND_4(s, 0), WARPGEMM_BIND_4(s, 4)
-#define WARPGEMM_SUMS_32(s) WARPGEMM_BIND_16(s, 0)
-#define WARPGEMM_SUMS_64(s) WARPGEMM_SUMS_32(s), WARPGEMM_BIND_16(s, 16)
-#define WARPGEMM_SUMS_96(s) WARPGEMM_SUMS_64(s), WARPGEMM_BIND_16(s, 32)
-#define WARPGEMM_SUMS_128(s) WARPGEMM_SUMS_96(s), WARPGEMM_BIND_16(s, 48)
-#define WARPGEMM_SUMS_160(s) WARPGEMM_SUMS_128(s), WARPGEMM_BIND_16(s, 64)
-#define WARPGEMM_SUMS_192(s) WARPGEMM_SUMS_160(s), WARPGEMM_BIND_16(s, 80)
-#define WARPGEMM_SUMS_224(s) WARPGEMM_SUMS_192(s), WARPGEMM_BIND_16(s, 96)
-#define WARPGEMM_SUMS_256(s) WARPGEMM_SUMS_224(s), WARPGEMM_BIND_16(s, 112)
+#define WARPGEMM_ACC_16(s) WARPGEMM_BIND_4(s, 0), WARPGEMM_BIND_4(s, 4)
+#define WARPGEMM_ACC_32(s) WARPGEMM_BIND_16(s, 0)
+#define WARPGEMM_ACC_64(s) WARPGEMM_ACC_32(s), WARPGEMM_BIND_16(s, 16)
+#define WARPGEMM_ACC_96(s) WARPGEMM_ACC_64(s), WARPGEMM_BIND_16(s, 32)
+#define WARPGEMM_ACC_128(s) WARPGEMM_ACC_96(s), WARPGEMM_BIND_16(s, 48)
+#define WARPGEMM_ACC_160(s) WARPGEMM_ACC_128(s), WARPGEMM_BIND_16(s, 64)
+#define WARPGEMM_ACC_192(s) WARPGEMM_ACC_160(s), WARPGEMM_BIND_16(s, 80)
+#define WARPGEMM_ACC_224(s) WARPGEMM_ACC_192(s), WARPGEMM_BIND_16(s, 96)
+#define WARPGEMM_ACC_256(s) WARPGEMM_ACC_224(s), WARPGEMM_BIND_16(s, 112)
 
 // What follows the flag that says whether to accumulate: signs of A and B, and for 16-bit types whether each is MN-major.
 #define WARPGEMM_TAIL_HALF(transposes) ", 1, 1, " transposes
 #define WARPGEMM_TAIL_FLOAT(transposes) ", 1, 1"
 #define WARPGEMM_TAIL_INTEGER(transposes) ""
 
-// `s` is a sum's constraint. The last three arguments name the operands that follow the accumulators.
+// `s` is an accumulator's constraint. The last three arguments name the operands that follow the accumulators.
 #define WARPGEMM_DENSE(ElementType, depth, types, s, Tail, N, descriptors, accumulates, transposes)             \
   template <>                                                                                                   \
   struct Wgmma<Shape<64, N, depth>, ElementType> {                                                              \
     using Shape = warpgemm::Shape<64, N, depth>;                                                                \
     using Element = ElementType;                                                                                \
-    static constexpr int kSums = (N) / 2;                                                                       \
+    static constexpr int kAccumulatorValues = (N) / 2;                                                                       \
                                                                                                                 \
     template <Major MajorA, Major MajorB>                                                                       \
-    static WARPGEMM_DEVICE void issue(SumOf<Element> (&sum)[kSums], MatrixDescriptor a, MatrixDescriptor b,     \
+    static WARPGEMM_DEVICE void issue(AccOf<Element> (&acc)[kAccumulatorValues], MatrixDescriptor a, MatrixDescriptor b,     \
                                       bool accumulate) {                                                        \
       static_assert(kBytesOf<Element> == 2 || (MajorA == Major::K && MajorB == Major::K),                       \
                     "wgmma takes MN-major operands only of 16-bit types");                                      \
       asm volatile("{.reg .pred p; setp.ne.b32 p, " accumulates ", 0;"                                          \
                    " wgmma.mma_async.sync.aligned.m64n" #N "k" #depth "." types                                 \
                    " {" WARPGEMM_NAMES_##N "}, " descriptors ", p" WARPGEMM_TAIL_##Tail(transposes) ";}"        \
-                   : WARPGEMM_SUMS_##N(s)                                                                       \
+                   : WARPGEMM_ACC_##N(s)                                                                       \
                    : "l"(a.bits()), "l"(b.bits()), "r"(int{accumulate}), "n"(int{MajorA == Major::MN}),         \
                      "n"(int{MajorB == Major::MN}));                                                            \
     }                                                                                                           \
   };
 
-// A holds two of every four k. In each four lanes, the pair that `Selector` names has their places: warp/packed_reader.cuh.
-#define WARPGEMM_SPARSE(Half, types, N, descriptors, accumulates, places)                                       \
+// A holds two of every four k. In each four lanes, the pair that `Selector` names holds their indices: warp/packed_reader.cuh.
+#define WARPGEMM_SPARSE(Half, types, N, descriptors, accumulates, indices)                                       \
   template <>                                                                                                   \
   struct Wgmma<Shape<64, N, 32>, Packed<Packing::Sparse, Half>> {                                               \
     using Shape = warpgemm::Shape<64, N, 32>;                                                                   \
                                                                                                                 \
     template <int Selector>                                                                                     \
-    static WARPGEMM_DEVICE void issue(float (&sum)[(N) / 2], MatrixDescriptor a, std::uint32_t metadata,        \
+    static WARPGEMM_DEVICE void issue(float (&acc)[(N) / 2], MatrixDescriptor a, std::uint32_t metadata,        \
                                       MatrixDescriptor b, bool accumulate) {                                    \
       asm volatile("{.reg .pred p; setp.ne.b32 p, " accumulates ", 0;"                                          \
                    " wgmma.mma_async.sp.sync.aligned.m64n" #N "k32." types                                      \
-                   " {" WARPGEMM_NAMES_##N "}, " descriptors ", " places ", p, 1, 1, 0, 0;}"                    \
-                   : WARPGEMM_SUMS_##N("+f")                                                                    \
+                   " {" WARPGEMM_NAMES_##N "}, " descriptors ", " indices ", p, 1, 1, 0, 0;}"                    \
+                   : WARPGEMM_ACC_##N("+f")                                                                    \
                    : "l"(a.bits()), "l"(b.bits()), "r"(int{accumulate}), "r"(metadata), "n"(Selector));         \
     }                                                                                                           \
   };
@@ -138,12 +138,12 @@ WARPGEMM_WIDTHS(WARPGEMM_SPARSE, BFloat16, "f32.bf16.bf16")
 #define WARPGEMM_FROM_REGISTERS(Half, types, N, operands, accumulates)                                          \
   template <>                                                                                                   \
   struct Wgmma<Shape<64, N, 16>, InRegisters<Half>> {                                                           \
-    static WARPGEMM_DEVICE void issue(float (&sum)[(N) / 2], const std::uint32_t* a, MatrixDescriptor b,        \
+    static WARPGEMM_DEVICE void issue(float (&acc)[(N) / 2], const std::uint32_t* a, MatrixDescriptor b,        \
                                       bool accumulate) {                                                        \
       asm volatile("{.reg .pred p; setp.ne.b32 p, " accumulates ", 0;"                                          \
                    " wgmma.mma_async.sync.aligned.m64n" #N "k16." types                                         \
                    " {" WARPGEMM_NAMES_##N "}, " operands ", p, 1, 1, 0;}"                                      \
-                   : WARPGEMM_SUMS_##N("+f")                                                                    \
+                   : WARPGEMM_ACC_##N("+f")                                                                    \
                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int{accumulate}));          \
     }                                                                                                           \
   };

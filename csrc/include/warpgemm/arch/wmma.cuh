@@ -1,4 +1,4 @@
-// WMMA: one warp loads, multiplies and stores fragments whose layout in registers is the hardware's secret.
+// WMMA: one warp loads, multiplies and stores fragments whose layout in registers is not documented.
 //
 // Strides count elements and span a multiple of 16 bytes; a matrix starts on a 32-byte boundary. A is M x K, B is K x
 // N, and C and D are M x N.
@@ -40,9 +40,9 @@ struct WmmaMatrix {
                     Layout == (Which == Role::A ? MatrixLayout::RowMajor : MatrixLayout::ColumnMajor),
                 "WMMA takes four-bit and one-bit operands only as a row-major A and a column-major B");
 
-  using Stored = std::conditional_t<Which == Role::C, typename Form::Sum, typename WmmaElement<Element>::Stored>;
+  using Stored = std::conditional_t<Which == Role::C, typename Form::Acc, typename WmmaElement<Element>::Stored>;
   using Fragment = std::conditional_t<
-      Which == Role::C, WmmaFragment<typename Form::Sum, Form::kSums, InstructionShape>,
+      Which == Role::C, WmmaFragment<typename Form::Acc, Form::kAccumulatorValues, InstructionShape>,
       WmmaFragment<typename Form::Word, Which == Role::A ? Form::kWordsA : Form::kWordsB, InstructionShape, Element,
                    std::integral_constant<Role, Which>, std::integral_constant<MatrixLayout, Layout>>>;
 
@@ -125,7 +125,7 @@ struct WmmaLoad {
 }  // namespace detail
 
 // Each has a `Fragment`, and `issue(fragment, pointer, stride)`. `Element` is the operands' type throughout; C and D
-// hold its sums.
+// have its accumulator type.
 template <class InstructionShape, class Element, MatrixLayout Layout, Space From = Space::Shared>
 using WmmaLoadA = detail::WmmaLoad<detail::Role::A, InstructionShape, Element, Layout, From>;
 
@@ -161,7 +161,7 @@ struct WmmaStoreD {
   }
 };
 
-// sum += a * b. It works on registers, so it has no memory space; the layouts are those that A and B were loaded with.
+// acc += a * b. It works on registers, so it has no memory space; the layouts are those that A and B were loaded with.
 template <class InstructionShape, class ElementType, MatrixLayout LayoutA, MatrixLayout LayoutB,
           WmmaOperator Operator = WmmaOperator::MultiplyAdd>
 struct WmmaMultiply {
@@ -175,7 +175,7 @@ struct WmmaMultiply {
   static constexpr bool kCounts = Operator == WmmaOperator::XorPopcount || Operator == WmmaOperator::AndPopcount;
   static constexpr bool kSaturates = Operator == WmmaOperator::MultiplyAddSaturate;
   static_assert(kCounts == std::is_same_v<Element, Bit>, "WMMA counts bits for one-bit operands, and only for them");
-  static_assert(!kSaturates || std::is_integral_v<typename Form::Sum>, "WMMA saturates only integer sums");
+  static_assert(!kSaturates || std::is_integral_v<typename Form::Acc>, "WMMA saturates only integer sums");
   static constexpr int kMinCapability =
       Operator == WmmaOperator::AndPopcount ? Sm80::kMinCapability : Form::kMinCapability;
 
@@ -190,25 +190,25 @@ struct WmmaMultiply {
                                                : ".and.popc") +
       ".sync.aligned" + detail::layout_name(LayoutA) + detail::layout_name(LayoutB) + Form::kShapeName +
       Form::kSumName + kOperandName + kOperandName + Form::kSumName + (kSaturates ? ".satfinite " : " ") +
-      detail::register_list("d", Form::kSums) + "," + detail::register_list("a", Form::kWordsA) + "," +
-      detail::register_list("b", Form::kWordsB) + "," + detail::register_list("d", Form::kSums);
+      detail::register_list("d", Form::kAccumulatorValues) + "," + detail::register_list("a", Form::kWordsA) + "," +
+      detail::register_list("b", Form::kWordsB) + "," + detail::register_list("d", Form::kAccumulatorValues);
 
-  static WARPGEMM_DEVICE void issue(FragmentC& sum, const FragmentA& a, const FragmentB& b) {
+  static WARPGEMM_DEVICE void issue(FragmentC& acc, const FragmentA& a, const FragmentB& b) {
     detail::require_capability<kMinCapability>();
     if constexpr (std::is_same_v<Element, double>) {
       asm volatile(
           "{.reg .f64 d<2>, a0, b0; mov.f64 d0, %0; mov.f64 d1, %1; mov.f64 a0, %2; mov.f64 b0, %3;"
           " %4; mov.f64 %0, d0; mov.f64 %1, d1;}"
-          : "+d"(sum.words[0]), "+d"(sum.words[1])
+          : "+d"(acc.words[0]), "+d"(acc.words[1])
           : "d"(a.words[0]), "d"(b.words[0]), "C"(detail::Spelling<WmmaMultiply>::kValue));
     } else {
-      detail::Words sums(sum);
+      detail::Words sums(acc);
       const detail::Words left(a), right(b);
       asm volatile("{.reg .b32 d<8>, a<8>, b<8>;" WARPGEMM_READ_D WARPGEMM_READ_AB "%24;" WARPGEMM_WRITE_D "}"
                    : WARPGEMM_BIND_8("+r", sums)
                    : WARPGEMM_BIND_8("r", left), WARPGEMM_BIND_8("r", right),
                      "C"(detail::Spelling<WmmaMultiply>::kValue));
-      sums.copy_to(sum);
+      sums.copy_to(acc);
     }
   }
 };

@@ -19,18 +19,18 @@ struct WmmaElement {
                 "int8_t, uint8_t, Int4, UInt4 and Bit");
 };
 
-#define WARPGEMM_WMMA_ELEMENT(Element, StoredType, bits, name, SumType, depth, From) \
+#define WARPGEMM_WMMA_ELEMENT(Element, StoredType, bits, name, AccType, depth, From) \
   template <>                                                                        \
   struct WmmaElement<Element> {                                                      \
     using Stored = StoredType;                                                       \
-    using Sum = SumType;                                                             \
-    static constexpr int kBits = bits, kDepth = depth;                               \
+    using Acc = AccType;                                                             \
+    static constexpr int kBits = bits, kTileK = depth;                               \
     static constexpr int kMinCapability = From::kMinCapability;                      \
     static constexpr const char* kName = name;                                       \
   };
 
 // clang-format off
-//                    element       stored        bits  name     sum          K   from
+//                    element       stored        bits  name     accumulator  K   from
 WARPGEMM_WMMA_ELEMENT(Float16,      Float16,      16,   ".f16",  float,       16, Sm70)
 WARPGEMM_WMMA_ELEMENT(std::int8_t,  std::int8_t,   8,   ".s8",   int,         16, Sm72)
 WARPGEMM_WMMA_ELEMENT(std::uint8_t, std::uint8_t,  8,   ".u8",   int,         16, Sm72)
@@ -50,11 +50,11 @@ struct WmmaForm {
   static constexpr int kM = InstructionShape::kM, kN = InstructionShape::kN, kK = InstructionShape::kK;
   static constexpr bool kIsOblong = (kM == 32 && kN == 8) || (kM == 8 && kN == 32);
   static constexpr int kSide = kK == 16 || kK == 8 ? 16 : 8;
-  static_assert(kK == Traits::kDepth && ((kM == kSide && kN == kSide) || (kK == 16 && kIsOblong)),
+  static_assert(kK == Traits::kTileK && ((kM == kSide && kN == kSide) || (kK == 16 && kIsOblong)),
                 "WMMA has no such shape for this element type; it has 16x16x16, 32x8x16 and 8x32x16 for 16-bit and "
                 "8-bit types, 16x16x8 for tf32, 8x8x4 for fp64, 8x8x32 for four bits and 8x8x128 for one");
 
-  using Sum = typename Traits::Sum;
+  using Acc = typename Traits::Acc;
   using Word = std::conditional_t<std::is_same_v<Element, double>, double, std::uint32_t>;
   static constexpr int kMinCapability = Traits::kMinCapability;
 
@@ -62,10 +62,10 @@ struct WmmaForm {
   static constexpr int kWarpBits = kWarpSize * 8 * sizeof(Word);
   static constexpr int kWordsA = std::is_same_v<Element, Float16> ? 8 : kM * kK * Traits::kBits / kWarpBits;
   static constexpr int kWordsB = std::is_same_v<Element, Float16> ? 8 : kN * kK * Traits::kBits / kWarpBits;
-  static constexpr int kSums = kM * kN / kWarpSize;
+  static constexpr int kAccumulatorValues = kM * kN / kWarpSize;
 
   static constexpr detail::Text kShapeName = detail::Text() + ".m" + kM + "n" + kN + "k" + kK;
-  static constexpr const char* kSumName = std::is_integral_v<Sum> ? ".s32" : sizeof(Sum) == 4 ? ".f32" : ".f64";
+  static constexpr const char* kSumName = std::is_integral_v<Acc> ? ".s32" : sizeof(Acc) == 4 ? ".f32" : ".f64";
 };
 
 namespace detail {

@@ -1,4 +1,4 @@
-// The element types, the types that their products are summed in, and conversions between the two.
+// The element types, the types of their accumulators, and conversions between the two.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -9,6 +9,7 @@
 
 #include "warpgemm/core/enums.h"
 #include "warpgemm/core/macros.h"
+#include "warpgemm/core/scalar.h"
 
 namespace warpgemm {
 
@@ -27,7 +28,7 @@ struct Float8E5M2 {};  // as A; B is then Float8E4M3
 template <Packing How, class Half>
 struct Packed {};
 
-// A product of 8-bit elements, whose sums are scaled to 16-bit results.
+// A product of 8-bit elements, whose epilogue scales the accumulator to 16-bit results.
 template <class Narrow, class Half>
 struct Scaled {};
 
@@ -36,8 +37,8 @@ inline constexpr Packing kPackingOf = Packing::None;
 template <Packing How, class Half>
 inline constexpr Packing kPackingOf<Packed<How, Half>> = How;
 
-// An instruction takes a sparse operand, or one in registers, only as its A. So a packed B is multiplied by A, and the
-// sums are transposed.
+// An instruction takes a sparse operand, or one in registers, only as its A. So with a packed B the operands are
+// swapped, and the accumulator is transposed.
 template <class Element>
 inline constexpr bool kIsPacked = kPackingOf<Element> != Packing::None;
 
@@ -46,14 +47,10 @@ inline constexpr bool kIsScaled = false;
 template <class Narrow, class Half>
 inline constexpr bool kIsScaled<Scaled<Narrow, Half>> = true;
 
-// Whether the epilogue scales the rows of the sums as a kernel holds them. A Scaled one also scales the columns.
-template <class Element>
-inline constexpr bool kScalesRows = kIsScaled<Element> || kPackingOf<Element> == Packing::Int8;
-
 template <class Element>
 inline constexpr bool kIsFloat8 = std::is_same_v<Element, Float8E4M3> || std::is_same_v<Element, Float8E5M2>;
 
-// `Stored` is an operand in memory, `Sum` an accumulator, and `Result` an output or a bias. `Pair` is two adjacent
+// `Stored` is an operand in memory, `Acc` an accumulator, and `Result` an output or a bias. `Pair` is two adjacent
 // results, moved as one; `pack` rounds to nearest.
 template <class Element>
 struct ElementTraits;
@@ -63,16 +60,16 @@ struct alignas(2 * sizeof(Value)) Two {
   Value x, y;
 };
 
-// For the types whose results are the sums themselves.
-template <class StoredType, class SumType, DataType Type>
+// For the types whose results have the accumulator's type.
+template <class StoredType, class AccType, DataType Type>
 struct WideTraits {
   static constexpr DataType kType = Type;
   using Stored = StoredType;
-  using Sum = SumType;
-  using Result = Sum;
-  using Pair = Two<Sum>;
+  using Acc = AccType;
+  using Result = Acc;
+  using Pair = Two<Acc>;
 
-  static WARPGEMM_DEVICE Pair pack(Sum first, Sum second) { return {first, second}; }
+  static WARPGEMM_DEVICE Pair pack(Acc first, Acc second) { return {first, second}; }
   static WARPGEMM_DEVICE Pair unpack(Pair pair) { return pair; }
 };
 
@@ -80,7 +77,7 @@ template <class Half, DataType Type>
 struct HalfTraits {
   static constexpr DataType kType = Type;
   using Stored = Half;
-  using Sum = float;
+  using Acc = float;
   using Result = Half;
   using Pair = std::uint32_t;
 };
@@ -128,7 +125,7 @@ template <class Element>
 using ResultOf = typename ElementTraits<Element>::Result;
 
 template <class Element>
-using SumOf = typename ElementTraits<Element>::Sum;
+using AccOf = typename ElementTraits<Element>::Acc;
 
 template <class Element>
 inline constexpr int kBytesOf = sizeof(typename ElementTraits<Element>::Stored);
@@ -149,13 +146,6 @@ template <class Value>
   requires std::is_arithmetic_v<Value>
 WARPGEMM_HOST_DEVICE void assign(Value& to, std::type_identity_t<Value> value) {
   to = value;
-}
-
-// a * b + c, rounded once. Integers wrap.
-WARPGEMM_HOST_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
-WARPGEMM_HOST_DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
-WARPGEMM_HOST_DEVICE int multiply_add(int a, int b, int c) {
-  return static_cast<int>(static_cast<unsigned>(a) * b + c);
 }
 
 }  // namespace warpgemm

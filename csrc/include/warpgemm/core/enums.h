@@ -63,25 +63,10 @@ inline constexpr std::array<std::string_view, 4> kPackingNames = {"dense", "spar
 
 constexpr std::string_view name_of(Packing value) { return kPackingNames.at(static_cast<std::size_t>(value)); }
 
-// What a kernel makes of its sums. `Gemm` gives the formulas.
-enum class Fusion : std::uint8_t { Linear, Gated, Derivative, GatedDerivative };
-
-// Indexed by Fusion.
-inline constexpr std::array<std::string_view, 4> kFusionNames = {"linear", "gated", "derivative", "gated_derivative"};
-
-constexpr std::string_view name_of(Fusion value) { return kFusionNames.at(static_cast<std::size_t>(value)); }
-
-// A gated tile holds a gate's sum and an up sum for each column of the output.
-template <Fusion Kind>
-inline constexpr int kSumsPerOutput = Kind == Fusion::Gated ? 2 : 1;
-
-template <Fusion Kind>
-inline constexpr bool kIsDerivative = Kind == Fusion::Derivative || Kind == Fusion::GatedDerivative;
-
 // How a Hopper block's consumer warpgroups divide its work.
 enum class Schedule : std::uint8_t {
-  SharedTile,  // each takes some rows of every tile: the largest tiles, but tensor cores idle during the epilogue
-  TakeTurns,   // two take every other tile: one's epilogue hides behind the other's products
+  Cooperative,  // each takes some rows of every tile: tiles can be largest, but tensor cores idle during the epilogue
+  PingPong,     // two take alternate tiles: the epilogue of one overlaps the main loop of the other
 };
 
 }  // namespace warpgemm

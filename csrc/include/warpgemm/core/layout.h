@@ -24,7 +24,7 @@ WARPGEMM_HOST_DEVICE constexpr int advance_swizzled(int swizzled_origin, int ste
   return (swizzled_origin ^ (step_bytes % RowBytes)) + step_bytes / RowBytes * RowBytes;
 }
 
-// One step of K of an operand: 128 bytes of each of Rows rows, stored as swizzled lines of 128 bytes. TMA, cp.async,
+// One k-tile of an operand: 128 bytes of each of Rows rows, stored as swizzled lines of 128 bytes. TMA, cp.async,
 // ldmatrix and wgmma all use this one layout. For 16-bit elements:
 //
 //   Major::K    one panel of Rows lines; a line holds the 64 k of one row
@@ -34,12 +34,12 @@ WARPGEMM_HOST_DEVICE constexpr int advance_swizzled(int swizzled_origin, int ste
 template <int Rows, Major MajorDimension, int ElementBytes = 2>
 struct OperandLayout {
   static constexpr Major kMajor = MajorDimension;
-  static constexpr int kElementBytes = ElementBytes, kRows = Rows, kDepth = 128 / kElementBytes;
-  static constexpr int kLineBytes = kMajor == Major::K || Rows % kDepth == 0 ? 128 : 64;
+  static constexpr int kElementBytes = ElementBytes, kRows = Rows, kTileK = 128 / kElementBytes;
+  static constexpr int kLineBytes = kMajor == Major::K || Rows % kTileK == 0 ? 128 : 64;
   static constexpr int kLineElements = kLineBytes / kElementBytes, kPitchBytes = kLineBytes;
-  static constexpr int kPanelLines = kMajor == Major::K ? Rows : kDepth;
+  static constexpr int kPanelLines = kMajor == Major::K ? Rows : kTileK;
   static constexpr int kPanelBytes = kPanelLines * kLineBytes;
-  static constexpr int kBytes = Rows * kDepth * kElementBytes;
+  static constexpr int kBytes = Rows * kTileK * kElementBytes;
   static constexpr int kPanels = kBytes / kPanelBytes;
   static_assert(Rows % (kMajor == Major::K ? 8 : kLineElements) == 0, "a tile is a whole number of swizzle periods");
 
@@ -51,20 +51,20 @@ struct OperandLayout {
   // In bytes from the start of the tile.
   static WARPGEMM_HOST_DEVICE constexpr int offset(int row, int k) { return swizzle<kLineBytes>(unswizzled(row, k)); }
 
-  // offset(row + rows, k + depth) from offset(row, k), under the conditions of advance_swizzled.
-  static WARPGEMM_HOST_DEVICE constexpr int advance(int origin, int rows, int depth) {
-    return advance_swizzled<kLineBytes>(origin, unswizzled(rows, depth));
+  // offset(row + rows, k + k_offset) from offset(row, k), under the conditions of advance_swizzled.
+  static WARPGEMM_HOST_DEVICE constexpr int advance(int origin, int rows, int k_offset) {
+    return advance_swizzled<kLineBytes>(origin, unswizzled(rows, k_offset));
   }
 };
 
-// `Depth` k of a packed operand, a multiple of 64: its values in swizzled K-major panels, and then its metadata, with a
-// line of words for each group.
-template <int Rows, int Depth, Packing How>
+// A k-tile of a packed operand; TileK is a multiple of 64. It has the values in swizzled K-major panels, and then the
+// metadata, with a line of words for each group.
+template <int Rows, int TileK, Packing How>
 struct PackedLayout {
   struct Values {
     static constexpr Major kMajor = Major::K;
     static constexpr int kElementBytes = packed::value_bytes(How), kRows = Rows;
-    static constexpr int kDepth = Depth / packed::columns_per_value(How), kBytes = Rows * kDepth * kElementBytes;
+    static constexpr int kTileK = TileK / packed::columns_per_value(How), kBytes = Rows * kTileK * kElementBytes;
     static constexpr int kLineBytes = kBytes / Rows < 128 ? kBytes / Rows : 128, kPitchBytes = kLineBytes;
     static constexpr int kLineElements = kLineBytes / kElementBytes, kPanelLines = Rows;
     static constexpr int kPanelBytes = Rows * kLineBytes, kPanels = kBytes / kPanelBytes;
@@ -81,8 +81,8 @@ struct PackedLayout {
   };
 
   static constexpr Packing kPacking = How;
-  static constexpr int kRows = Rows, kDepth = Depth, kWordBytes = packed::word_bytes(How);
-  static constexpr int kMostGroups = Depth / (How == Packing::Sparse ? packed::kSparseGroup : packed::kSmallestGroup);
+  static constexpr int kRows = Rows, kTileK = TileK, kWordBytes = packed::word_bytes(How);
+  static constexpr int kMostGroups = TileK / (How == Packing::Sparse ? packed::kSparseGroup : packed::kSmallestGroup);
   static constexpr int kBytes = round_up(Values::kBytes + kMostGroups * Rows * kWordBytes, 8 * 128);
 
   static WARPGEMM_HOST_DEVICE constexpr int word_offset(int row, int group) {
@@ -90,14 +90,14 @@ struct PackedLayout {
   }
 };
 
-// The same step for SIMT, and for WMMA, which computes its own addresses and cannot follow a swizzle: 16 bytes of
+// The same k-tile for SIMT, and for WMMA, which computes its own addresses and cannot follow a swizzle: 16 bytes of
 // padding after each line spread a column over the banks instead.
 template <int Rows, Major MajorDimension, int ElementBytes>
 struct PaddedLayout {
   static_assert(MajorDimension == Major::K, "a padded tile is K-major");
   static constexpr Major kMajor = MajorDimension;
   static constexpr int kElementBytes = ElementBytes, kLineBytes = 128, kPitchBytes = kLineBytes + 16;
-  static constexpr int kRows = Rows, kDepth = kLineBytes / kElementBytes, kBytes = Rows * kPitchBytes;
+  static constexpr int kRows = Rows, kTileK = kLineBytes / kElementBytes, kBytes = Rows * kPitchBytes;
 
   static WARPGEMM_HOST_DEVICE constexpr int offset(int row, int k) { return row * kPitchBytes + k * kElementBytes; }
 };

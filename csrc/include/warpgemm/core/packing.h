@@ -4,7 +4,7 @@
 // columns, stored by group, so that any run of rows is contiguous. Rows of both are padded to whole vectors.
 //
 //   Sparse  values    the two kept elements of each four, in order
-//           metadata  64 bits for 64 columns, four for each four columns, lowest first: the place of the first kept
+//           metadata  64 bits for 64 columns, four for each four columns, lowest first: the index of the first kept
 //                     element in two bits, and the second's above them
 //   Int8    values    the integers, unpadded
 //   Int4    values    numbers from 0 to 15, in blocks of 32 columns and four 32-bit words: column 8 j + 2 t + h of a
@@ -52,9 +52,9 @@ WARPGEMM_HOST_DEVICE constexpr Size word_count(Packing packing, const Size& rows
 }
 
 // Past an edge, loaders fill in zeros, which as sparse metadata keep the first element twice: undefined for the
-// instructions. This moves every second place that is 0 to 1, and changes nothing valid.
-WARPGEMM_HOST_DEVICE constexpr std::uint32_t made_valid(std::uint32_t places) {
-  return places | (~places >> 1U & 0x44444444U);
+// instructions. This moves every second index that is 0 to 1, and changes nothing valid.
+WARPGEMM_HOST_DEVICE constexpr std::uint32_t made_valid(std::uint32_t indices) {
+  return indices | (~indices >> 1U & 0x44444444U);
 }
 
 inline constexpr std::uint32_t kZeroPointMask = 0xff;

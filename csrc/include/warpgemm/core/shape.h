@@ -16,7 +16,7 @@ struct Shape {
 template <class AnyShape, bool Swaps>
 using Swapped = Shape<Swaps ? AnyShape::kN : AnyShape::kM, Swaps ? AnyShape::kM : AnyShape::kN, AnyShape::kK>;
 
-// A place in the output.
+// The coordinates of an element in a batch of matrices.
 struct Position {
   int batch, row, column;
 
@@ -24,6 +24,12 @@ struct Position {
     return {batch, row + rows, column + columns};
   }
   WARPGEMM_HOST_DEVICE constexpr Position transposed() const { return {batch, column, row}; }
+};
+
+// A kernel's one-dimensional grid.
+struct Grid {
+  int blocks;
+  int cluster_size = 1;
 };
 
 template <class Integer>

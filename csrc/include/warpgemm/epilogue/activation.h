@@ -2,19 +2,20 @@
 //
 // `forward(x)` is the value, and `backward(x, gradient)` the gradient with respect to x. NaN and the infinities give
 // what PyTorch's CUDA kernels give.
+//
+// A Hopper kernel unrolls each functor over its whole accumulator, which is most of its code and of its compile time.
+// So activations that differ only in a constant share a functor.
 #pragma once
 
+#include <cmath>
+#include <cstdint>
 #include <type_traits>
 
 #include "warpgemm/core/enums.h"
-#include "warpgemm/core/macros.h"
+#include "warpgemm/core/scalar.h"
 #include "warpgemm/epilogue/math.h"
 
 namespace warpgemm::epilogue {
-
-// The grade that results of a type deserve.
-template <class Result>
-using MathFor = std::conditional_t<sizeof(Result) == 2, FastMath, ExactMath<Result>>;
 
 template <class Math, class Real = typename Math::Real>
 struct Identity {
@@ -22,11 +23,13 @@ struct Identity {
   static WARPGEMM_HOST_DEVICE Real backward(Real /*x*/, Real gradient) { return gradient; }
 };
 
-// Comparisons, not fmax, which would swallow a NaN.
+// With a threshold of NaN, it is the identity. It compares, since fmax would swallow a NaN.
 template <class Math, class Real = typename Math::Real>
 struct Relu {
-  static WARPGEMM_HOST_DEVICE Real forward(Real x) { return x <= 0 ? 0 : x; }
-  static WARPGEMM_HOST_DEVICE Real backward(Real x, Real gradient) { return x <= 0 ? 0 : gradient; }
+  Real threshold;
+
+  WARPGEMM_HOST_DEVICE Real forward(Real x) const { return x <= threshold ? 0 : x; }
+  WARPGEMM_HOST_DEVICE Real backward(Real x, Real gradient) const { return x <= threshold ? 0 : gradient; }
 };
 
 template <class Math, class Real = typename Math::Real>
@@ -45,42 +48,48 @@ struct Gelu {
   }
 };
 
-// The argument of a sigmoid: kLinear * x + kCubic * x^3.
-struct PlainCurve {
-  static constexpr double kLinear = 1, kCubic = 0;
-};
+// 1 / (1 + exp(-u)), for an `exponent` that is -u times Math::kExponentScale.
+template <class Math, class Real>
+WARPGEMM_HOST_DEVICE Real logistic(Real exponent) {
+  return Math::reciprocal(1 + Math::exp(exponent));
+}
 
-struct QuickGeluCurve {
-  static constexpr double kLinear = 1.702, kCubic = 0;
-};
-
-// (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its relative accuracy in the negative tail.
-struct GeluTanhCurve {
+// GELU's tanh form. (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its relative accuracy in the negative tail.
+template <class Math, class Real = typename Math::Real>
+struct GeluTanh {
   static constexpr double kLinear = 2 * 0.7978845608028654, kCubic = kLinear * 0.044715;
+
+  static WARPGEMM_HOST_DEVICE Real weight(Real x) {
+    return logistic<Math>(x * (x * x * Real(-Math::kExponentScale * kCubic) + Real(-Math::kExponentScale * kLinear)));
+  }
+  static WARPGEMM_HOST_DEVICE Real forward(Real x) { return x * weight(x); }
+  static WARPGEMM_HOST_DEVICE Real backward(Real x, Real gradient) {
+    const Real y = weight(x);
+    return gradient * (y + x * y * (1 - y) * (Real(3 * kCubic) * x * x + Real(kLinear)));
+  }
 };
 
-template <class Math, class Curve = PlainCurve, class Real = typename Math::Real>
+// x * sigmoid(beta * x): SiLU for a beta of 1, and quick GELU for 1.702.
+template <class Math, class Real = typename Math::Real>
+struct Swish {
+  Real scale;  // -beta * Math::kExponentScale
+
+  WARPGEMM_HOST_DEVICE Real forward(Real x) const { return x * logistic<Math>(x * scale); }
+
+  // y + beta * x * y * (1 - y), written so that it reuses the exponent.
+  WARPGEMM_HOST_DEVICE Real backward(Real x, Real gradient) const {
+    constexpr Real kUnscale = 1 / Math::kExponentScale;
+    const Real exponent = x * scale, y = logistic<Math>(exponent);
+    return gradient * multiply_add(exponent * y, multiply_add(y, kUnscale, -kUnscale), y);
+  }
+};
+
+template <class Math, class Real = typename Math::Real>
 struct Sigmoid {
-  static WARPGEMM_HOST_DEVICE Real forward(Real x) {
-    constexpr Real kLinear = -Math::kExponentScale * Curve::kLinear, kCubic = -Math::kExponentScale * Curve::kCubic;
-    return Math::reciprocal(1 + Math::exp(x * (kCubic == 0 ? kLinear : x * x * kCubic + kLinear)));
-  }
-
+  static WARPGEMM_HOST_DEVICE Real forward(Real x) { return logistic<Math>(x * Real(-Math::kExponentScale)); }
   static WARPGEMM_HOST_DEVICE Real backward(Real x, Real gradient) {
-    constexpr Real kLinear = Curve::kLinear, kCubic = Curve::kCubic;
     const Real y = forward(x);
-    return gradient * y * (1 - y) * (kCubic == 0 ? kLinear : 3 * kCubic * x * x + kLinear);
-  }
-};
-
-// x * sigmoid(curve(x)): SiLU, and the two approximations of GELU.
-template <class Math, class Curve, class Real = typename Math::Real>
-struct SigmoidWeighted {
-  using Weight = Sigmoid<Math, Curve>;
-
-  static WARPGEMM_HOST_DEVICE Real forward(Real x) { return x * Weight::forward(x); }
-  static WARPGEMM_HOST_DEVICE Real backward(Real x, Real gradient) {
-    return gradient * (Weight::forward(x) + Weight::backward(x, x));
+    return gradient * y * (1 - y);
   }
 };
 
@@ -93,35 +102,42 @@ struct Tanh {
   }
 };
 
-// The way back through a hidden value, activation(gate) * up, which is recomputed on the way. Without a gate, up is 1.
-template <class Real>
-struct HiddenGradient {
-  Real of_gate, of_up, hidden;
-};
+// The activations that a piece of code is compiled for. The common ones are ReLU, SiLU and the GELUs.
+enum class ActivationSet : std::uint8_t { None, Common, All };
 
-template <class Functor, class Real>
-WARPGEMM_HOST_DEVICE HiddenGradient<Real> differentiate(Functor functor, Real incoming, Real gate, Real up) {
-  const Real activated = functor.forward(gate);
-  return {.of_gate = functor.backward(gate, incoming * up), .of_up = incoming * activated, .hidden = activated * up};
+constexpr bool contains(ActivationSet set, Activation activation) {
+  if (set == ActivationSet::None) return activation == Activation::None;
+  return set == ActivationSet::All ||
+         (activation != Activation::Relu2 && activation != Activation::Sigmoid && activation != Activation::Tanh);
 }
 
-// Calls `use` with the activation's functor. The element loop goes inside `use`, so that a kernel branches once for
-// many elements, and uniformly. Integer sums have no activation.
-template <class Math, class Use>
+// Of any epilogue, whether or not it has one.
+constexpr Activation activation_of(const auto& epilogue) {
+  if constexpr (requires { Activation{epilogue.activation}; }) return epilogue.activation;
+  return Activation::None;
+}
+
+// Calls `use` with the functor of an activation of `Set`. The element loop goes inside `use`, so that a kernel branches
+// once for many elements, and uniformly. Integer accumulators have no activation.
+template <class Math, ActivationSet Set = ActivationSet::All, class Use>
 WARPGEMM_HOST_DEVICE void with_activation(Activation activation, Use&& use) {
-  if constexpr (std::is_integral_v<typename Math::Real>) {
+  using Real = typename Math::Real;
+  if constexpr (std::is_integral_v<Real> || Set == ActivationSet::None) {
     use(Identity<Math>{});
   } else {
+    constexpr Real kSilu = -Math::kExponentScale, kQuickGelu = -1.702 * Math::kExponentScale;
     switch (activation) {
-      case Activation::None: return use(Identity<Math>{});
-      case Activation::Relu: return use(Relu<Math>{});
-      case Activation::Relu2: return use(Relu2<Math>{});
+      case Activation::None:
+      case Activation::Relu: return use(Relu<Math>{activation == Activation::None ? Real(NAN) : 0});
       case Activation::Gelu: return use(Gelu<Math>{});
-      case Activation::GeluTanh: return use(SigmoidWeighted<Math, GeluTanhCurve>{});
-      case Activation::QuickGelu: return use(SigmoidWeighted<Math, QuickGeluCurve>{});
-      case Activation::Silu: return use(SigmoidWeighted<Math, PlainCurve>{});
-      case Activation::Sigmoid: return use(Sigmoid<Math>{});
-      case Activation::Tanh: return use(Tanh<Math>{});
+      case Activation::GeluTanh: return use(GeluTanh<Math>{});
+      case Activation::QuickGelu:
+      case Activation::Silu: return use(Swish<Math>{activation == Activation::Silu ? kSilu : kQuickGelu});
+      default:
+        if constexpr (Set == ActivationSet::All) {
+          if (activation == Activation::Relu2) return use(Relu2<Math>{});
+          activation == Activation::Tanh ? use(Tanh<Math>{}) : use(Sigmoid<Math>{});
+        }
     }
   }
 }

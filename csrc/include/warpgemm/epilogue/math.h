@@ -1,7 +1,8 @@
-// The functions that activations are made of, in two grades.
+// The functions that activations are made of, in two precisions.
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "warpgemm/arch/math.h"
 #include "warpgemm/core/macros.h"
@@ -51,5 +52,9 @@ struct ExactMath {
   static WARPGEMM_HOST_DEVICE Real normal_cdf(Real x) { return (1 + std::erf(x * static_cast<Real>(M_SQRT1_2))) / 2; }
   static WARPGEMM_HOST_DEVICE Real tanh(Real x) { return std::tanh(x); }
 };
+
+// The precision that results of a type need.
+template <class Result>
+using MathFor = std::conditional_t<sizeof(Result) == 2, FastMath, ExactMath<Result>>;
 
 }  // namespace warpgemm::epilogue

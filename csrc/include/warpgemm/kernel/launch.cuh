@@ -1,5 +1,5 @@
-// Launches a kernel class: one with `Parameters`, `kThreads`, `kMinBlocks`, `kSharedBytes` and a device function `run`,
-// which calls arch::follow_previous_grid before it touches global memory.
+// Launches a kernel class: one with `Params`, `kThreads`, `kMinBlocks`, `kSharedBytes` and a device function `run`,
+// which calls arch::pdl_wait before it touches global memory.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "warpgemm/core/shape.h"
 #include "warpgemm/kernel/queue.h"
 
 // Lets a kernel take its parameters' address without copying them. GPUs before Sm70 lack it.
@@ -18,16 +19,11 @@
 
 namespace warpgemm::kernel {
 
-struct Grid {
-  int blocks;
-  int cluster_size = 1;
-};
-
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)
-    entry(const WARPGEMM_GRID_CONSTANT typename Kernel::Parameters parameters) {
+    entry(const WARPGEMM_GRID_CONSTANT typename Kernel::Params params) {
   extern __shared__ __align__(1024) char shared[];  // the period of the widest swizzle
-  Kernel::run(parameters, shared);
+  Kernel::run(params, shared);
 }
 
 // Raises a kernel's limit on shared memory, once for each device. Each .cu file has its own copy of `entry`, so this
@@ -44,7 +40,7 @@ static cudaError_t allow_shared_memory(int device) {
 }
 
 template <class Kernel>
-static cudaError_t launch(const typename Kernel::Parameters& parameters, Grid grid, const Queue& queue) {
+static cudaError_t launch(const typename Kernel::Params& params, Grid grid, const Queue& queue) {
   if (grid.blocks == 0) return cudaSuccess;
   if (const cudaError_t error = allow_shared_memory<Kernel>(queue.device)) return error;
 
@@ -60,7 +56,7 @@ static cudaError_t launch(const typename Kernel::Parameters& parameters, Grid gr
   }
   const cudaLaunchConfig_t config{
       dim3(grid.blocks), dim3(Kernel::kThreads), Kernel::kSharedBytes, queue.stream, attributes, count};
-  return cudaLaunchKernelEx(&config, entry<Kernel>, parameters);
+  return cudaLaunchKernelEx(&config, entry<Kernel>, params);
 }
 
 }  // namespace warpgemm::kernel

@@ -9,7 +9,7 @@ struct Queue {
   int device;    // must be the current one
   int sm_count;  // that a persistent grid may fill
   cudaStream_t stream;
-  // Whether it may overlap the previous kernel's end: only if the code that runs was built for Sm90 or later.
+  // Whether it uses programmatic dependent launch, which needs code that was built for Sm90 or later.
   bool starts_early = false;
 };
 

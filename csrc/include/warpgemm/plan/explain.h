@@ -14,38 +14,61 @@ struct Explanation {
   std::string reason;
 };
 
-inline std::string product_name(const Gemm& gemm) {
-  std::string name(name_of(gemm.a.type));
-  return gemm.packing == Packing::None ? name : name.append(" ").append(name_of(gemm.packing));
+// Such as wgmma_bf16_kk_128x256_2x1_cooperative.
+inline std::string kernel_name(const Kernel& kernel) {
+  const auto letter = [](Major major, char other) { return major == Major::K ? 'k' : other; };
+  std::ostringstream text;
+  text << kernel.instruction;
+  if (kernel.loop == MainLoop::Multistage) text << "_sm" << static_cast<int>(kernel.arch);
+  text << '_' << (kernel.rounds_to_tf32 ? "tf32" : name_of(kernel.type)) << '_'
+       << (kernel.loads_unaligned ? "any" : std::string{letter(kernel.major_a, 'm'), letter(kernel.major_b, 'n')})
+       << '_' << kernel.tile_m << 'x' << kernel.tile_n;
+  if (kernel.loop == MainLoop::Hopper) {
+    text << '_' << kernel.cluster_m << 'x' << kernel.cluster_n
+         << (kernel.schedule == Schedule::PingPong ? "_pingpong" : "_cooperative");
+  }
+  if (kernel.packing != Packing::None) {
+    text << '_' << name_of(kernel.packing);
+  } else if (kernel.epilogue != "linear") {
+    text << '_' << kernel.epilogue;
+  }
+  if (size_of(kernel.type) == 1 && size_of(kernel.results) == 2) text << "_to_" << name_of(kernel.results);
+  return text.str();
 }
 
-inline std::string why_chosen(const Plan& plan, const Gemm& gemm, const Device& device) {
-  const std::int64_t tiles = tile_count(*plan.kernel, gemm);
+inline std::string product_name(const Problem& problem) {
+  std::string name(name_of(problem.a.type));
+  return problem.packing == Packing::None ? name : name.append(" ").append(name_of(problem.packing));
+}
+
+inline std::string why_chosen(const Plan& plan, const Problem& problem, const Device& device) {
+  const std::int64_t tiles = tile_count(*plan.kernel, problem);
   std::ostringstream text;
   text << "the lowest estimated time for ";
-  if (gemm.batch != 1) text << gemm.batch << " of ";
-  text << "M=" << gemm.m << ", N=" << gemm.n << ", K=" << gemm.k << ": " << tiles << (tiles == 1 ? " tile" : " tiles")
-       << " on " << device.sm_count << " SMs";
-  if (const int parts = plan.division.split * plan.division.slices; parts > 1) {
-    text << ", each with its K divided among " << parts << " blocks";
+  if (problem.batch != 1) text << problem.batch << " of ";
+  text << "M=" << problem.m << ", N=" << problem.n << ", K=" << problem.k << ": " << tiles
+       << (tiles == 1 ? " tile" : " tiles") << " on " << device.sm_count << " SMs";
+  if (const int parts = plan.split_k.parts(); parts > 1) {
+    text << ", each with its K split among " << parts << " blocks";
   }
-  if (plan.kernel->gathers) text << "; operands are read element by element";
+  if (plan.kernel->loads_unaligned) text << "; operands are read element by element";
   if (plan.realigns[0]) text << "; the first operand is unaligned or transposed for this kernel, and is copied first";
   if (plan.realigns[1]) text << "; the second operand is unaligned or transposed for this kernel, and is copied first";
   return text.str();
 }
 
-inline std::string why_refused(const Gemm& gemm, const Machine& machine, const Request& request) {
+inline std::string why_refused(const Problem& problem, const EpilogueSummary& epilogue, const Machine& machine,
+                               const Request& request) {
   std::ostringstream text;
   text << "no kernel";
   if (request.op_class) text << " of op_class " << name_of(*request.op_class);
   if (request.arch) text << " for arch Sm" << static_cast<int>(*request.arch);
-  text << " can run this " << product_name(gemm) << " product on compute capability "
+  text << " can run this " << product_name(problem) << " product on compute capability "
        << capability_text(machine.device.capability) << ". ";
 
   std::string able;
   for (std::size_t code = 0; code < kOpClassNames.size(); ++code) {
-    const Plan other = choose(gemm, machine, {.op_class = static_cast<OpClass>(code)});
+    const Plan other = choose(problem, epilogue, machine, {.op_class = static_cast<OpClass>(code)});
     if (other.kernel == nullptr) continue;
     able.append(able.empty() ? "" : ", ").append(kOpClassNames.at(code));
     able += " (Sm" + std::to_string(static_cast<int>(other.kernel->arch)) + ")";
@@ -54,14 +77,15 @@ inline std::string why_refused(const Gemm& gemm, const Machine& machine, const R
                                     : "These can: " + able);
 }
 
-inline Explanation explain(const Plan& plan, const Gemm& gemm, const Machine& machine, const Request& request = {}) {
+inline Explanation explain(const Plan& plan, const Problem& problem, const EpilogueSummary& epilogue,
+                           const Machine& machine, const Request& request = {}) {
   const std::string capability = capability_text(machine.device.capability);
   switch (plan.outcome) {
-    case Outcome::Kernel: return {.kernel = *plan.kernel, .reason = why_chosen(plan, gemm, machine.device)};
-    case Outcome::Refused: return {.reason = why_refused(gemm, machine, request)};
+    case Outcome::Kernel: return {.kernel = *plan.kernel, .reason = why_chosen(plan, problem, machine.device)};
+    case Outcome::Refused: return {.reason = why_refused(problem, epilogue, machine, request)};
     case Outcome::NoKernel:
       return {.reason =
-                  "ATen runs: there is no " + product_name(gemm) + " kernel for compute capability " + capability};
+                  "ATen runs: there is no " + product_name(problem) + " kernel for compute capability " + capability};
     case Outcome::NotBuilt:
       return {.reason = "ATen runs: this build has no kernel for compute capability " + capability +
                         ". Rebuild warpgemm with TORCH_CUDA_ARCH_LIST=" + capability};

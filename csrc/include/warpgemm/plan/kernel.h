@@ -1,11 +1,11 @@
-// What the planner knows of a compiled kernel.
+// What the planner knows of a compiled kernel, and of the epilogue of a call.
 #pragma once
 
 #include <cstdint>
-#include <string>
 #include <string_view>
 
-#include "warpgemm/core/enums.h"
+#include "warpgemm/epilogue/activation.h"
+#include "warpgemm/epilogue/operands.h"
 
 namespace warpgemm::plan {
 
@@ -22,38 +22,45 @@ struct Kernel {
   DataType type, results;
   Packing packing = Packing::None;
   bool rounds_to_tf32 = false;
-  Fusion fusion = Fusion::Linear;
+  std::string_view epilogue;  // its kName
+  bool is_lean = false;       // it serves only the calls that EpilogueSummary::is_common
   Major major_a, major_b;
-  bool gathers = false;                  // reads operands of any strides, whatever the majors say
-  bool takes_transposed_copies = false;  // built for K-major operands alone, so others are copied to that
-  int tile_m, tile_n, tile_k = 0;
+  bool loads_unaligned = false;          // reads operands of any strides, whatever the majors say
+  bool takes_transposed_copies = false;  // built for one layout alone, so other operands are copied to that
+  int tile_m, tile_n, tile_k;
+  int output_columns;  // of a tile: tile_n over the number of accumulators
   int cluster_m = 1, cluster_n = 1;
-  Schedule schedule = Schedule::SharedTile;
+  Schedule schedule = Schedule::Cooperative;
   int stages;
   int rate;  // multiply-adds a cycle on one SM
-  int shared_bytes = 0;
-  bool can_split = false, can_slice = false, sums_rows = false;
+  int shared_bytes;
+  bool can_split_in_cluster, can_split_in_workspace, sums_rows;
 
   [[nodiscard]] int cluster_size() const { return cluster_m * cluster_n; }
-  [[nodiscard]] int output_columns() const { return fusion == Fusion::Gated ? tile_n / 2 : tile_n; }
+};
 
-  [[nodiscard]] bool is_scaled() const { return size_of(type) == 1 && size_of(results) == 2; }
+struct EpilogueSummary {
+  std::string_view name;
+  DataType results;
+  int accumulators = 1;
+  int extra_tiles = 0;  // the matrices of the output's shape that it reads or writes, besides one output
+  bool is_activated = false;
+  bool is_common = true;          // TMA can move its operands, and its activation is one of ActivationSet::Common
+  bool is_linear_in_acc = false;  // it only scales and stores, so that it can be applied to each part of a split K
 
-  // Such as wgmma_bf16_kk_128x256_2x1_shared.
-  [[nodiscard]] std::string name() const {
-    const auto letter = [](Major major, char other) { return major == Major::K ? 'k' : other; };
-    std::string text(instruction);
-    if (loop == MainLoop::Multistage) text += "_sm" + std::to_string(static_cast<int>(arch));
-    text.append("_").append(rounds_to_tf32 ? "tf32" : name_of(type)).append("_");
-    text += gathers ? "any" : std::string{letter(major_a, 'm'), letter(major_b, 'n')};
-    text += "_" + std::to_string(tile_m) + "x" + std::to_string(tile_n);
-    if (loop == MainLoop::Hopper) {
-      text += "_" + std::to_string(cluster_m) + "x" + std::to_string(cluster_n);
-      text += schedule == Schedule::TakeTurns ? "_turns" : "_shared";
-    }
-    if (packing != Packing::None) text.append("_").append(name_of(packing));
-    if (is_scaled()) text.append("_to_").append(name_of(results));
-    return fusion == Fusion::Linear ? text : text.append("_").append(name_of(fusion));
+  template <epilogue::Epilogue Epilogue>
+  static EpilogueSummary of(const Epilogue& epilogue, Extent output, DataType results) {
+    EpilogueSummary summary{.name = Epilogue::kName, .results = results, .accumulators = Epilogue::kAccumulators};
+    int tiles = 0, others = 0;
+    Epilogue::Operands::for_each(epilogue,
+                                 [&](const auto& operand) { (operand.kIsTile ? tiles : others) += operand ? 1 : 0; });
+    summary.extra_tiles = tiles > 1 ? tiles - 1 : 0;
+    const Activation activation = epilogue::activation_of(epilogue);
+    summary.is_activated = activation != Activation::None;
+    summary.is_common =
+        epilogue::can_use_tma(epilogue, output, results) && contains(epilogue::ActivationSet::Common, activation);
+    if constexpr (requires { epilogue.is_affine(); }) summary.is_linear_in_acc = epilogue.is_affine() && others == 0;
+    return summary;
   }
 };
 

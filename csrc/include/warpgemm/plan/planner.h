@@ -36,20 +36,20 @@ enum class Outcome : std::uint8_t {
 
 // One of a product's operands, the second pair included.
 struct Operand {
-  Matrix Gemm::* matrix;
+  Matrix Problem::* matrix;
   bool is_a;
 
-  [[nodiscard]] Extent extent(const Gemm& gemm) const { return is_a ? gemm.a_extent() : gemm.b_extent(); }
+  [[nodiscard]] Extent extent(const Problem& problem) const { return is_a ? problem.a_extent() : problem.b_extent(); }
   [[nodiscard]] Major major(const Kernel& kernel) const { return is_a ? kernel.major_a : kernel.major_b; }
 };
 
 inline constexpr std::array<Operand, 4> kOperands = {
-    {{&Gemm::a, true}, {&Gemm::b, false}, {&Gemm::a2, true}, {&Gemm::b2, false}}};
+    {{&Problem::a, true}, {&Problem::b, false}, {&Problem::a2, true}, {&Problem::b2, false}}};
 
 struct Plan {
   Outcome outcome = Outcome::NoKernel;
   const Kernel* kernel = nullptr;
-  Division division;
+  SplitK split_k;
   std::array<bool, kOperands.size()> realigns{};  // copied first, to the kernel's major
   double cycles = 0;                              // estimated
 };
@@ -70,7 +70,8 @@ inline bool can_run(const Kernel& kernel, const Device& device, std::optional<Ta
 inline bool satisfies(const Kernel& kernel, const Request& request, const Device& device) {
   if (request.op_class && kernel.op_class != *request.op_class) return false;
   if (kernel.rounds_to_tf32 && !request.allows_tf32 && !request.op_class) return false;
-  if (request.batch_invariant && kernel.gathers) return false;  // so that alignment cannot change the instruction
+  if (request.batch_invariant && kernel.loads_unaligned)
+    return false;  // so that alignment cannot change the instruction
   if (!request.arch) return true;
   const arch::Features asked = arch::features_of(*request.arch);
   return asked.capability() <= device.capability && has_instructions(asked, kernel) &&
@@ -80,7 +81,8 @@ inline bool satisfies(const Kernel& kernel, const Request& request, const Device
 // How an operand can be read.
 struct Access {
   Major major;
-  bool is_vector;  // else only a gathering kernel reads it as it is, and `major` is what a realigned copy would have
+  bool is_vector;  // else only a kernel with unaligned loads reads it as it is, and `major` is what a realigned copy
+                   // would have
 
   static Access of(const Matrix& operand, Extent extent) {
     if (const std::optional<Major> major = vector_major(operand, extent)) return {.major = *major, .is_vector = true};
@@ -89,10 +91,10 @@ struct Access {
   }
 
   [[nodiscard]] bool suits(const Kernel& kernel, Major wanted) const {
-    return kernel.gathers || kernel.takes_transposed_copies || major == wanted;
+    return kernel.loads_unaligned || kernel.takes_transposed_copies || major == wanted;
   }
   [[nodiscard]] bool needs_copy(const Kernel& kernel, Major wanted) const {
-    return !kernel.gathers && (!is_vector || major != wanted);
+    return !kernel.loads_unaligned && (!is_vector || major != wanted);
   }
 };
 
@@ -108,48 +110,48 @@ inline int rank(const Kernel& kernel, const Request& request) {
   return (kernel.op_class == OpClass::WmmaTensorOp ? kOfClass : 0) + age;
 }
 
-// The second kernel only adds slices up and rounds them.
-inline bool can_slice(const Gemm& gemm) {
-  return gemm.batch == 1 && gemm.fusion == Fusion::Linear && gemm.is_affine() && !gemm.bias && !gemm.a2 &&
-         gemm.a.type != DataType::Int8;
-}
-
-// Calls `use` with each way to divide K that is worth an estimate: none, and those that still fit one wave. Any of them
+// Calls `use` with each split of K that is worth an estimate: none, and those that still fit one wave. Any split
 // changes the order of the sum.
 template <class Use>
-void each_division(const Kernel& kernel, const Gemm& gemm, const Device& device, const Request& request, Use use) {
-  const bool slices = kernel.can_slice && can_slice(gemm);
-  if (const std::optional<Division> asked = request.division) {
-    if ((asked->split == 1 || kernel.can_split) && (asked->slices == 1 || slices)) use(*asked);
+void each_split(const Kernel& kernel, const Problem& problem, const EpilogueSummary& epilogue, const Device& device,
+                const Request& request, Use use) {
+  // The pass that adds up a workspace only rounds the total to a float.
+  const bool can_use_workspace = kernel.can_split_in_workspace && epilogue.is_linear_in_acc && problem.batch == 1 &&
+                                 !problem.a2 && problem.a.type != DataType::Int8;
+  if (const std::optional<SplitK> asked = request.split_k) {
+    if ((asked->cluster == 1 || kernel.can_split_in_cluster) && (asked->workspace == 1 || can_use_workspace))
+      use(*asked);
     return;
   }
-  use(Division{});
+  use(SplitK{});
   if (request.batch_invariant || !request.allows_split_k) return;
-  const std::int64_t tiles = std::max<std::int64_t>(tile_count(kernel, gemm), 1);
-  const int most_parts = gemm.pairs() * ceil_div(gemm.k, kernel.tile_k) / 2;
+  const std::int64_t tiles = std::max<std::int64_t>(tile_count(kernel, problem), 1);
+  const int most_parts = problem.k_tiles(kernel.tile_k) / 2;
   const auto room = [&](int size) {
     return static_cast<int>(arch::sms_in_clusters(device.sm_count, size) / size / tiles);
   };
-  if (const int count = std::min(room(1), most_parts); slices && count > 1) use(Division{.slices = count});
-  const int largest = std::min(kernel.can_split ? kLargestSplit : 1, most_parts);
-  for (int split = 2; split <= largest && room(split) > 0; ++split) use(Division{.split = split});
+  if (const int count = std::min(room(1), most_parts); can_use_workspace && count > 1) use(SplitK{.workspace = count});
+  const int largest = std::min(kernel.can_split_in_cluster ? SplitK::kLargestCluster : 1, most_parts);
+  for (int size = 2; size <= largest && room(size) > 0; ++size) use(SplitK{.cluster = size});
 }
 
 // Calls `use` with each plan that can run the product and meets the request, and its estimate. Returns whether some
 // other kernel would have, in a build for this device.
 template <class Use>
-bool each_plan(const Gemm& gemm, const Machine& machine, const Request& request, Use use) {
+bool each_plan(const Problem& problem, const EpilogueSummary& epilogue, const Machine& machine, const Request& request,
+               Use use) {
   const Device& device = machine.device;
   const std::optional<Target> loaded = loaded_target(device, machine.build);
   std::array<Access, kOperands.size()> access{};
   for (std::size_t i = 0; i < access.size(); ++i)
-    access.at(i) = Access::of(gemm.*kOperands.at(i).matrix, kOperands.at(i).extent(gemm));
-  const CostModel cost(gemm, device, machine.rates);
+    access.at(i) = Access::of(problem.*kOperands.at(i).matrix, kOperands.at(i).extent(problem));
+  const CostModel cost(problem, epilogue, device, machine.rates);
 
   bool lacks_build = false;
   for (const Kernel& kernel : machine.kernels) {
-    if (kernel.type != gemm.a.type || kernel.fusion != gemm.fusion) continue;
-    if (kernel.results != gemm.result_type() || kernel.packing != gemm.packing) continue;
+    if (kernel.type != problem.a.type || kernel.results != epilogue.results) continue;
+    if (kernel.packing != problem.packing || kernel.epilogue != epilogue.name) continue;
+    if (kernel.is_lean && !epilogue.is_common) continue;
     if (!access[0].suits(kernel, kernel.major_a) || !access[1].suits(kernel, kernel.major_b)) continue;
     if (!satisfies(kernel, request, device)) continue;
     if (!can_run(kernel, device, loaded)) {
@@ -158,31 +160,32 @@ bool each_plan(const Gemm& gemm, const Machine& machine, const Request& request,
     }
 
     Plan plan{.outcome = Outcome::Kernel, .kernel = &kernel};
-    double other_passes = gemm.row_sums && !kernel.sums_rows
-                              ? machine.rates.summing * cost.pass(operand_bytes(gemm.a, gemm.a_extent()))
+    double other_passes = problem.row_sums && !kernel.sums_rows
+                              ? machine.rates.row_sum_pass * cost.pass(operand_bytes(problem.a, problem.a_extent()))
                               : 0;
     for (std::size_t i = 0; i < access.size(); ++i) {
       const Operand& operand = kOperands.at(i);
-      const Matrix& matrix = gemm.*operand.matrix;
+      const Matrix& matrix = problem.*operand.matrix;
       plan.realigns.at(i) = (i < 2 || matrix) && access.at(i).needs_copy(kernel, operand.major(kernel));
-      if (plan.realigns.at(i)) other_passes += cost.pass(2 * operand_bytes(matrix, operand.extent(gemm)));
+      if (plan.realigns.at(i)) other_passes += cost.pass(2 * operand_bytes(matrix, operand.extent(problem)));
     }
-    each_division(kernel, gemm, device, request, [&](Division division) {
-      plan.division = division;
-      plan.cycles = other_passes + cost.product(kernel, division);
+    each_split(kernel, problem, epilogue, device, request, [&](SplitK split) {
+      plan.split_k = split;
+      plan.cycles = other_passes + cost.product(kernel, split);
       use(plan);
     });
   }
   return lacks_build;
 }
 
-inline Plan choose(const Gemm& gemm, const Machine& machine, const Request& request = {}) {
+inline Plan choose(const Problem& problem, const EpilogueSummary& epilogue, const Machine& machine,
+                   const Request& request = {}) {
   const bool forced = request.op_class || request.arch;
   if (!forced && !request.batch_invariant && arch::features_of(machine.device.capability).has_tcgen05())
     return {.outcome = Outcome::Slower};
 
   Plan best;
-  const bool lacks_build = each_plan(gemm, machine, request, [&](const Plan& plan) {
+  const bool lacks_build = each_plan(problem, epilogue, machine, request, [&](const Plan& plan) {
     const auto order = [&](const Plan& of) { return std::pair(rank(*of.kernel, request), of.cycles); };
     if (best.kernel == nullptr || order(plan) < order(best)) best = plan;
   });

@@ -1,5 +1,5 @@
-// Which sums a thread holds. mma.sync and wgmma agree on this, and the SIMT tile and the WMMA epilogue follow them, so
-// one epilogue serves all.
+// Which elements of an accumulator a thread holds. mma.sync and wgmma agree on this, and the SIMT tile and the WMMA
+// epilogue follow them, so one epilogue serves all.
 #pragma once
 
 #include <type_traits>
@@ -8,7 +8,7 @@
 
 namespace warpgemm::warp {
 
-// `Rows` (16 or 8) by `Columns` sums, spread over a warp. In each block of eight columns a lane holds two adjacent
+// `Rows` (16 or 8) by `Columns` elements, spread over a warp. In each block of eight columns a lane holds two adjacent
 // columns of every eighth row:
 //
 //            columns 0 1   2 3   4 5   6 7
@@ -18,20 +18,14 @@ namespace warpgemm::warp {
 //   row 8             0     1     2     3      values 2 and 3
 //
 // The blocks start `BlockStride` columns apart; where that is more than eight, other warps' blocks lie between them.
-template <class SumType, int Columns, int BlockStride = 8, int Rows = 16>
-struct Strip {
+template <class AccType, int Columns, int BlockStride = 8, int Rows = 16>
+struct Fragment {
   static_assert(Columns % 8 == 0 && (Rows == 8 || Rows == 16));
-  using Sum = SumType;
+  using Acc = AccType;
   static constexpr int kRows = Rows, kColumns = Columns, kBlockValues = Rows / 4, kValues = Columns / 8 * kBlockValues;
   static constexpr int kBlockStride = BlockStride, kSpan = Columns / 8 * BlockStride;
 
-  Sum values[kValues];
-
-  template <class Function>
-  WARPGEMM_HOST_DEVICE void transform(Function function) {
-    WARPGEMM_UNROLL
-    for (int i = 0; i < kValues; ++i) values[i] = function(values[i]);
-  }
+  Acc values[kValues];
 
   static WARPGEMM_HOST_DEVICE constexpr int row(int lane, int value) { return lane / 4 + value % kBlockValues / 2 * 8; }
   static WARPGEMM_HOST_DEVICE constexpr int column(int lane, int value) {
@@ -39,29 +33,31 @@ struct Strip {
   }
 };
 
-// A warp's share of a tile: `Strips` strips, one every `StripStride` rows.
-template <class SumType, int Strips, int Columns, int StripStride, int BlockStride = 8>
+// A warp's share of a tile: `Fragments` fragments, one every `FragmentStride` rows.
+template <class AccType, int Fragments, int Columns, int FragmentStride, int BlockStride = 8>
 struct Accumulator {
-  using Sum = SumType;
-  static constexpr int kStrips = Strips, kColumns = Columns, kStripStride = StripStride, kBlockStride = BlockStride;
+  using Acc = AccType;
+  static constexpr int kFragments = Fragments, kColumns = Columns, kFragmentStride = FragmentStride,
+                       kBlockStride = BlockStride;
 
-  Strip<Sum, Columns, BlockStride> strips[Strips];
+  Fragment<Acc, Columns, BlockStride> fragments[Fragments];
 
   template <class Other>
-  using Of = Accumulator<Other, Strips, Columns, StripStride, BlockStride>;
+  using Of = Accumulator<Other, Fragments, Columns, FragmentStride, BlockStride>;
 };
 
-// The sums as an epilogue takes them: themselves, or a copy of integers as floats.
-template <class Sum, class AnyAccumulator>
-WARPGEMM_HOST_DEVICE decltype(auto) converted(AnyAccumulator& sum) {
-  if constexpr (std::is_same_v<Sum, typename AnyAccumulator::Sum>) {
-    return (sum);
+// The accumulator as an epilogue takes it: itself, or a copy of its integers as floats.
+template <class Acc, class AnyAccumulator>
+WARPGEMM_HOST_DEVICE decltype(auto) converted(AnyAccumulator& acc) {
+  if constexpr (std::is_same_v<Acc, typename AnyAccumulator::Acc>) {
+    return (acc);
   } else {
-    typename AnyAccumulator::template Of<Sum> copy;
+    typename AnyAccumulator::template Of<Acc> copy;
     WARPGEMM_UNROLL
-    for (int strip = 0; strip < AnyAccumulator::kStrips; ++strip) {
+    for (int fragment = 0; fragment < AnyAccumulator::kFragments; ++fragment) {
       WARPGEMM_UNROLL
-      for (int i = 0; i < copy.strips[0].kValues; ++i) copy.strips[strip].values[i] = sum.strips[strip].values[i];
+      for (int i = 0; i < copy.fragments[0].kValues; ++i)
+        copy.fragments[fragment].values[i] = acc.fragments[fragment].values[i];
     }
     return copy;
   }

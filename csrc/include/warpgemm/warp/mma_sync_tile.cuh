@@ -31,7 +31,7 @@ struct MmaSyncPolicy {
   using Tile = MmaSyncTile<WarpShape, MmaSyncPolicy, LayoutA, LayoutB>;
 };
 
-// An 8-bit instruction whose sums are scaled to `Half`.
+// An 8-bit instruction whose results are scaled to `Half`.
 template <class Instruction, class Half>
 struct ScaledMmaPolicy : MmaSyncPolicy<Instruction> {
   using Element = Scaled<typename Instruction::Element, Half>;
@@ -51,7 +51,7 @@ class MmaSyncTile {
 
   // Fragments come in blocks of 16 rows by two halves of K, four words a lane: one fragment of A of the largest
   // instruction, or two of B. A smaller instruction takes a block in several goes.
-  static constexpr int kBlock = 16, kHalfDepth = 4 * sizeof(Word) / kBytesOf<Element>;
+  static constexpr int kBlock = 16, kHalfK = 4 * sizeof(Word) / kBytesOf<Element>;
   static constexpr int kBlocksA = WarpShape::kM / kBlock, kBlocksB = WarpShape::kN / kBlock;
   static constexpr bool kIsDouble = std::is_same_v<Element, double>;
   static_assert(InstructionShape::kM == kBlock || Distance::kM == 1, "rows interleave by sixteens");
@@ -61,16 +61,16 @@ class MmaSyncTile {
                 "Layout::advance needs a warp's origin and its steps in separate bits");
 
  public:
-  using Accumulator = warp::Accumulator<SumOf<Element>, kBlocksA, WarpShape::kN, kRowStride, kColumnStride>;
+  using Accumulator = warp::Accumulator<AccOf<Element>, kBlocksA, WarpShape::kN, kRowStride, kColumnStride>;
 
-  // A stage's K is multiplied in slices of one block's depth.
-  static constexpr int kSlices = LayoutA::kDepth / (2 * kHalfDepth);
+  // A k-tile is multiplied in k-blocks, each as deep as one block of fragments.
+  static constexpr int kKBlocks = LayoutA::kTileK / (2 * kHalfK);
 
-  struct Fragments {
+  struct OperandFragments {
     Word a[kBlocksA][4], b[kBlocksB][4];
   };
 
-  // The first row and column, in the block's tile, of the warp that has these places along M and along N.
+  // The first row and column, in the block's tile, of the warp that has these indices along M and along N.
   static WARPGEMM_HOST_DEVICE constexpr Position origin(int along_m, int along_n) {
     return {0, along_m / Distance::kM * Distance::kM * WarpShape::kM + along_m % Distance::kM * InstructionShape::kM,
             along_n / Distance::kN * Distance::kN * WarpShape::kN + along_n % Distance::kN * InstructionShape::kN};
@@ -80,28 +80,27 @@ class MmaSyncTile {
   // the order down, then along K; and those of B's along K, then down.
   WARPGEMM_HOST_DEVICE MmaSyncTile(int row, int column, int lane)
       : offset_a_(kIsDouble ? own_doubles<LayoutA>(row, lane)
-                            : matrix_line<LayoutA>(row + lane / 8 % 2 * 8, lane / 16 * kHalfDepth, lane % 8)),
+                            : matrix_line<LayoutA>(row + lane / 8 % 2 * 8, lane / 16 * kHalfK, lane % 8)),
         offset_b_(kIsDouble
                       ? own_doubles<LayoutB>(column, lane)
-                      : matrix_line<LayoutB>(column + lane / 16 * kColumnStride, lane / 8 % 2 * kHalfDepth, lane % 8)) {
-  }
+                      : matrix_line<LayoutB>(column + lane / 16 * kColumnStride, lane / 8 % 2 * kHalfK, lane % 8)) {}
 
   // Where this lane reads a block, in bytes from the start of the operand's tile.
-  WARPGEMM_HOST_DEVICE int offset_a(int block, int slice) const {
-    return LayoutA::advance(offset_a_, block * kRowStride, slice * kSliceStep);
+  WARPGEMM_HOST_DEVICE int offset_a(int block, int k_block) const {
+    return LayoutA::advance(offset_a_, block * kRowStride, k_block * kKBlockStride);
   }
-  WARPGEMM_HOST_DEVICE int offset_b(int block, int slice) const {
-    return LayoutB::advance(offset_b_, block * 2 * kColumnStride, slice * kSliceStep);
-  }
-
-  WARPGEMM_DEVICE void load(Fragments& to, const char* a, const char* b, int slice) const {
-#pragma unroll
-    for (int i = 0; i < kBlocksA; ++i) load_block<LayoutA, true>(to.a[i], a + offset_a(i, slice));
-#pragma unroll
-    for (int j = 0; j < kBlocksB; ++j) load_block<LayoutB, false>(to.b[j], b + offset_b(j, slice));
+  WARPGEMM_HOST_DEVICE int offset_b(int block, int k_block) const {
+    return LayoutB::advance(offset_b_, block * 2 * kColumnStride, k_block * kKBlockStride);
   }
 
-  static WARPGEMM_DEVICE void multiply(Accumulator& sum, const Fragments& from) {
+  WARPGEMM_DEVICE void load(OperandFragments& to, const char* a, const char* b, int k_block) const {
+#pragma unroll
+    for (int i = 0; i < kBlocksA; ++i) load_block<LayoutA, true>(to.a[i], a + offset_a(i, k_block));
+#pragma unroll
+    for (int j = 0; j < kBlocksB; ++j) load_block<LayoutB, false>(to.b[j], b + offset_b(j, k_block));
+  }
+
+  static WARPGEMM_DEVICE void multiply(Accumulator& acc, const OperandFragments& from) {
 #pragma unroll
     for (int half = 0; half < 2; half += Instruction::kRegistersB) {
 #pragma unroll
@@ -111,7 +110,7 @@ class MmaSyncTile {
           // Down one column and up the next: consecutive instructions always share an operand's registers.
           const int row = j % 2 == 0 ? step : WarpShape::kM - InstructionShape::kM - step;
           const int i = row / kBlock, lower = row % kBlock / 8;
-          Instruction::issue(&sum.strips[i].values[j * 4 + lower * 2], &from.a[i][half * 2 + lower],
+          Instruction::issue(&acc.fragments[i].values[j * 4 + lower * 2], &from.a[i][half * 2 + lower],
                              &from.b[j / 2][j % 2 * 2 + half]);
         }
       }
@@ -120,9 +119,9 @@ class MmaSyncTile {
 
  private:
   // ldmatrix would split a double between lanes, so each lane reads its own. A sum may take K in any order that A and B
-  // share: a lane takes four adjacent k of a stage, two in each slice, which also keeps the reads off each other's
+  // share: a lane takes four adjacent k of a stage, two in each k-block, which also keeps the reads off each other's
   // banks.
-  static constexpr int kSliceStep = kIsDouble ? 2 : 2 * kHalfDepth;
+  static constexpr int kKBlockStride = kIsDouble ? 2 : 2 * kHalfK;
 
   template <class Layout>
   static WARPGEMM_HOST_DEVICE int own_doubles(int row, int lane) {

@@ -1,7 +1,7 @@
 // How a warp reads a packed B from shared memory into the registers that an instruction takes as its A. mma.sync and
 // wgmma agree on them.
 //
-// A reader is made for the warp's first row. It loads a strip of 16 rows, `rows` further down, in two steps: `load`
+// A reader is made for the warp's first row. It loads 16 rows, `rows` further down, in two steps: `load`
 // only reads, and so can run ahead, and `unpack` computes.
 #pragma once
 
@@ -20,9 +20,9 @@ namespace warpgemm::warp {
 //   rows 1 and 9                      4     5       6       7
 //   ...
 template <class Layout>
-class PlacesReader {
+class SparseMetadataReader {
  public:
-  WARPGEMM_HOST_DEVICE PlacesReader(int row, int lane)
+  WARPGEMM_HOST_DEVICE SparseMetadataReader(int row, int lane)
       : offset_(Layout::word_offset(row + lane / 4, 0) + lane % 4 * 2) {}
 
   WARPGEMM_DEVICE std::uint32_t load(arch::SharedAddress tile, int rows, int k) const {
@@ -111,7 +111,7 @@ class IntegerReader<Half, Layout, Packing::Int4> {
     for (int h = 0; h < 2; ++h) {
       const arch::Unpack<Half> row(group.metadata[h]);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) to[2 * j + h] = row.nibbles(from.words[h], j);
+      for (int j = 0; j < 4; ++j) to[2 * j + h] = row.int4_pair(from.words[h], j);
     }
   }
 

@@ -1,7 +1,7 @@
 // A warpgroup's tile of a product with a packed B, whose rows are the instruction's 64. Both kinds have the form of
 // WgmmaTile. GroupShape is the warpgroup's rows of B by its rows of A; a stage is `Repeats` tiles of A, then B's one.
 //
-// A running instruction still reads its registers. So the instructions of a strip's 64 k are committed as one batch,
+// A running instruction still reads its registers. So the instructions of a fragment's 64 k are committed as one batch,
 // whose registers are rewritten only when it has finished. By the end of a stage, that has waited for the stage before.
 #pragma once
 
@@ -20,40 +20,42 @@ class SparseWgmmaTile {
 
  public:
   using Accumulator = warp::Accumulator<float, GroupShape::kM / 64, GroupShape::kN, 64>;
-  static constexpr bool kFinishesStage = false;
+  static constexpr bool kIsSynchronous = false;
 
-  WARPGEMM_DEVICE SparseWgmmaTile(int row, const Gemm& /*gemm*/)
+  WARPGEMM_DEVICE SparseWgmmaTile(int row, int /*group_size*/)
       : offset_b_(Values::unswizzled(row, 0)), reader_(row + arch::warp_in_group() * 16, arch::lane_id()) {}
 
   template <int Repeats>
-  WARPGEMM_DEVICE void start(Accumulator& sum, arch::SharedAddress stage, bool accumulate) const {
-    constexpr int kStrips = Accumulator::kStrips, kWords = Repeats * kStrips;
-    // A stage of one batch would drain the tensor cores at each step, so there each instruction is a batch.
+  WARPGEMM_DEVICE void start(Accumulator& acc, arch::SharedAddress stage, bool accumulate) const {
+    constexpr int kFragments = Accumulator::kFragments, kWords = Repeats * kFragments;
+    // A stage of one batch would drain the tensor cores at each k-tile, so there each instruction is a batch.
     constexpr bool kHalves = kWords == 1;
     const arch::SharedAddress b = stage + Repeats * LayoutA::kBytes;
     const auto tile_a = arch::MatrixDescriptor::at(stage, 0, LayoutA::kLineBytes);
     const auto tile_b = arch::MatrixDescriptor::at(b + offset_b_, 0, Values::kLineBytes);
-    std::uint32_t places[kWords];
+    std::uint32_t indices[kWords];
 #pragma unroll
-    for (int word = 0; word < kWords; ++word) places[word] = reader_.load(b, word % kStrips * 64, word / kStrips * 64);
+    for (int word = 0; word < kWords; ++word)
+      indices[word] = reader_.load(b, word % kFragments * 64, word / kFragments * 64);
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
-      const int strip = word % kStrips, repeat = word / kStrips;
+      const int fragment = word % kFragments, repeat = word / kFragments;
       const auto begin_batch = [&] {
         arch::wgmma_wait<kHalves ? 1 : kWords - 1>();
-        places[word] = arch::pinned(reader_.unpack(arch::pinned(places[word])));  // into a register that is now free
+        indices[word] = arch::pinned(reader_.unpack(arch::pinned(indices[word])));  // into a register that is now free
         arch::wgmma_fence();
       };
       const auto a = tile_a.advanced(repeat * LayoutA::kBytes);
-      const auto values = tile_b.advanced(Values::unswizzled(strip * 64, repeat * 32));
+      const auto values = tile_b.advanced(Values::unswizzled(fragment * 64, repeat * 32));
       begin_batch();
-      Instruction::template issue<0>(sum.strips[strip].values, values, places[word], a, accumulate || repeat > 0);
+      Instruction::template issue<0>(acc.fragments[fragment].values, values, indices[word], a,
+                                     accumulate || repeat > 0);
       if constexpr (kHalves) {
         arch::wgmma_commit();
         begin_batch();
       }
-      Instruction::template issue<1>(sum.strips[strip].values, values.advanced(Values::unswizzled(0, 16)), places[word],
-                                     a.advanced(LayoutA::unswizzled(0, 32)), true);
+      Instruction::template issue<1>(acc.fragments[fragment].values, values.advanced(Values::unswizzled(0, 16)),
+                                     indices[word], a.advanced(LayoutA::unswizzled(0, 32)), true);
       arch::wgmma_commit();
     }
   }
@@ -62,7 +64,7 @@ class SparseWgmmaTile {
 
  private:
   int offset_b_;
-  PlacesReader<LayoutB> reader_;
+  SparseMetadataReader<LayoutB> reader_;
 };
 
 // Unpacks one batch's integers while the batch before multiplies. It reads the metadata anew every `Period` k, which
@@ -74,47 +76,47 @@ class IntegerWgmmaTile {
 
  public:
   using Accumulator = warp::Accumulator<float, GroupShape::kM / 64, GroupShape::kN, 64>;
-  static constexpr bool kFinishesStage = false;
+  static constexpr bool kIsSynchronous = false;
 
-  WARPGEMM_DEVICE IntegerWgmmaTile(int row, const Gemm& gemm)
-      : reader_(row + arch::warp_in_group() * 16, arch::lane_id()), group_(gemm.group) {}
+  WARPGEMM_DEVICE IntegerWgmmaTile(int row, int group_size)
+      : reader_(row + arch::warp_in_group() * 16, arch::lane_id()), group_(group_size) {}
 
   template <int Repeats>
-  WARPGEMM_DEVICE void start(Accumulator& sum, arch::SharedAddress stage, bool accumulate) const {
-    constexpr int kStrips = Accumulator::kStrips, kBatches = Repeats * kStrips;
+  WARPGEMM_DEVICE void start(Accumulator& acc, arch::SharedAddress stage, bool accumulate) const {
+    constexpr int kFragments = Accumulator::kFragments, kBatches = Repeats * kFragments;
     static_assert(kBatches % 2 == 0, "two sets of registers alternate");
     const arch::SharedAddress tile_b = stage + Repeats * LayoutA::kBytes;
     const auto tile_a = arch::MatrixDescriptor::at(stage, 0, LayoutA::kLineBytes);
     const int group_bits = packed::group_bits(Period == packed::kLargestGroup ? Period : group_);
 
     typename Reader::Loaded loaded[kBatches][2];
-    typename Reader::Group groups[kStrips][ceil_div(Repeats * 64, Period)];
+    typename Reader::Group groups[kFragments][ceil_div(Repeats * 64, Period)];
     const auto load = [&](int batch) {
-      const int strip = batch % kStrips;
+      const int fragment = batch % kFragments;
 #pragma unroll
-      for (int i = 0, k = batch / kStrips * 64; i < 2; ++i, k += 32) {
-        loaded[batch][i] = reader_.load(tile_b, strip * 64, k);
-        if (k % Period == 0) groups[strip][k / Period] = reader_.load_group(tile_b, strip * 64, k >> group_bits);
+      for (int i = 0, k = batch / kFragments * 64; i < 2; ++i, k += 32) {
+        loaded[batch][i] = reader_.load(tile_b, fragment * 64, k);
+        if (k % Period == 0) groups[fragment][k / Period] = reader_.load_group(tile_b, fragment * 64, k >> group_bits);
       }
     };
 
     load(0);
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
-      const int strip = batch % kStrips, repeat = batch / kStrips;
+      const int fragment = batch % kFragments, repeat = batch / kFragments;
       if (batch + 1 < kBatches) load(batch + 1);
       arch::wgmma_wait<1>();
       Unpacked b[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         arch::pin_registers(loaded[batch][i].words);
-        reader_.unpack(b[i], loaded[batch][i], groups[strip][(repeat * 64 + i * 32) / Period]);
+        reader_.unpack(b[i], loaded[batch][i], groups[fragment][(repeat * 64 + i * 32) / Period]);
         arch::pin_registers(b[i]);
       }
       arch::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        Instruction::issue(sum.strips[strip].values, &b[i / 2][i % 2 * 4],
+        Instruction::issue(acc.fragments[fragment].values, &b[i / 2][i % 2 * 4],
                            tile_a.advanced(repeat * LayoutA::kBytes + LayoutA::unswizzled(0, i * 16)),
                            accumulate || repeat + i > 0);
       }

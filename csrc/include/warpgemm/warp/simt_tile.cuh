@@ -25,15 +25,15 @@ struct SimtPolicy {
   using Tile = SimtTile<WarpShape, SimtPolicy, LayoutA, LayoutB>;
 };
 
-// Lanes hold the sums that they would after mma.sync. So a read of A touches eight consecutive rows and one of B four
-// alternate ones, and the padding puts each on its own banks. A swizzle would too, but its XORs take issue slots from
-// the products.
+// Lanes hold the accumulator elements that they would after mma.sync. So a read of A touches eight consecutive rows and
+// one of B four alternate ones, and the padding puts each on its own banks. A swizzle would too, but its XORs take
+// issue slots from the products.
 template <class WarpShape, class Policy, class LayoutA, class LayoutB>
 class SimtTile {
   using Instruction = typename Policy::Instruction;
   using Word = typename Instruction::Word;
   static constexpr int kWords = Policy::kVectorBytes / sizeof(Word);
-  static constexpr int kSliceDepth = kWords * Instruction::Shape::kK;
+  static constexpr int kBlockK = kWords * Instruction::Shape::kK;
   static constexpr int kLaneRows = WarpShape::kM / 8, kLaneColumns = WarpShape::kN / 4;
 
   struct alignas(Policy::kVectorBytes) Vector {
@@ -41,10 +41,10 @@ class SimtTile {
   };
 
  public:
-  using Accumulator = warp::Accumulator<SumOf<typename Instruction::Element>, WarpShape::kM / 16, WarpShape::kN, 16>;
-  static constexpr int kSlices = LayoutA::kDepth / kSliceDepth;
+  using Accumulator = warp::Accumulator<AccOf<typename Instruction::Element>, WarpShape::kM / 16, WarpShape::kN, 16>;
+  static constexpr int kKBlocks = LayoutA::kTileK / kBlockK;
 
-  struct Fragments {
+  struct OperandFragments {
     Vector a[kLaneRows], b[kLaneColumns];
   };
 
@@ -55,8 +55,8 @@ class SimtTile {
   WARPGEMM_DEVICE SimtTile(int row, int column, int lane)
       : offset_a_(LayoutA::offset(row + lane / 4, 0)), offset_b_(LayoutB::offset(column + lane % 4 * 2, 0)) {}
 
-  WARPGEMM_DEVICE void load(Fragments& to, const char* a, const char* b, int slice) const {
-    const int k = slice * kSliceDepth;
+  WARPGEMM_DEVICE void load(OperandFragments& to, const char* a, const char* b, int k_block) const {
+    const int k = k_block * kBlockK;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i)
       to.a[i] = *reinterpret_cast<const Vector*>(a + offset_a_ + LayoutA::offset(i * 8, k));
@@ -66,14 +66,14 @@ class SimtTile {
     }
   }
 
-  static WARPGEMM_DEVICE void multiply(Accumulator& sum, const Fragments& from) {
+  static WARPGEMM_DEVICE void multiply(Accumulator& acc, const OperandFragments& from) {
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
 #pragma unroll
       for (int j = 0; j < kLaneColumns; ++j) {
 #pragma unroll
         for (int i = 0; i < kLaneRows; ++i) {
-          Instruction::issue(sum.strips[i / 2].values[j / 2 * 4 + i % 2 * 2 + j % 2], from.a[i].words[word],
+          Instruction::issue(acc.fragments[i / 2].values[j / 2 * 4 + i % 2 * 2 + j % 2], from.a[i].words[word],
                              from.b[j].words[word]);
         }
       }

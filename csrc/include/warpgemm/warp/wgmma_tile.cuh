@@ -3,17 +3,17 @@
 
 #include "warpgemm/arch/wgmma.cuh"
 #include "warpgemm/core/layout.h"
-#include "warpgemm/core/problem.h"
 #include "warpgemm/warp/accumulator.h"
 
 namespace warpgemm::warp {
 
-// Waits for every group: the sums may then be read.
+// Waits for every group: the accumulator may then be read.
 template <class Accumulator>
-WARPGEMM_DEVICE void wait_for_sums(Accumulator& sum) {
+WARPGEMM_DEVICE void wait_for_accumulator(Accumulator& acc) {
   arch::wgmma_wait<0>();
 #pragma unroll
-  for (auto& strip : sum.strips) arch::pin_registers(strip.values);  // the compiler thinks wgmma wrote them at once
+  for (auto& fragment : acc.fragments)
+    arch::pin_registers(fragment.values);  // the compiler thinks wgmma wrote them at once
 }
 
 // GroupShape is the warpgroup's M x N; LayoutA and LayoutB are those of the block's tiles in shared memory.
@@ -26,30 +26,30 @@ class WgmmaTile {
  public:
   // Each of the four warps receives 16 of an instruction's 64 rows.
   using Accumulator =
-      warp::Accumulator<SumOf<Element>, GroupShape::kM / InstructionShape::kM, GroupShape::kN, InstructionShape::kM>;
+      warp::Accumulator<AccOf<Element>, GroupShape::kM / InstructionShape::kM, GroupShape::kN, InstructionShape::kM>;
 
-  static constexpr bool kFinishesStage = false;  // in `start`
+  static constexpr bool kIsSynchronous = false;  // whether `start` also waits for its products
 
-  // `row` places the warpgroup in the block's tile.
-  WARPGEMM_DEVICE WgmmaTile(int row, const Gemm& /*gemm*/) : offset_a_(row / InstructionShape::kM * kStripBytes) {}
+  // `row` is the warpgroup's first row in the block's tile. Only int4 uses the size of a quantization group.
+  WARPGEMM_DEVICE WgmmaTile(int row, int /*group_size*/) : offset_a_(row / InstructionShape::kM * kFragmentBytes) {}
 
-  // Starts the products of one stage, as one group. Unless `accumulate`, they overwrite the sums. A stage is A's tile
-  // and then B's, `Repeats` times over.
+  // Starts the products of one stage, as one group. Unless `accumulate`, they overwrite the accumulator. A stage is A's
+  // tile and then B's, `Repeats` times over.
   template <int Repeats>
-  WARPGEMM_DEVICE void start(Accumulator& sum, arch::SharedAddress stage, bool accumulate) const {
+  WARPGEMM_DEVICE void start(Accumulator& acc, arch::SharedAddress stage, bool accumulate) const {
     const auto tile_a = arch::MatrixDescriptor::at(stage + offset_a_, panel_bytes<LayoutA>(), LayoutA::kLineBytes);
     const auto tile_b =
         arch::MatrixDescriptor::at(stage + LayoutA::kBytes, panel_bytes<LayoutB>(), LayoutB::kLineBytes);
     arch::wgmma_fence();
 #pragma unroll
-    for (int depth = 0; depth < Repeats * LayoutA::kDepth; depth += InstructionShape::kK) {
-      const int repeat = depth / LayoutA::kDepth * (LayoutA::kBytes + LayoutB::kBytes), k = depth % LayoutA::kDepth;
+    for (int stage_k = 0; stage_k < Repeats * LayoutA::kTileK; stage_k += InstructionShape::kK) {
+      const int repeat = stage_k / LayoutA::kTileK * (LayoutA::kBytes + LayoutB::kBytes), k = stage_k % LayoutA::kTileK;
 #pragma unroll
-      for (int i = 0; i < Accumulator::kStrips; ++i) {
+      for (int i = 0; i < Accumulator::kFragments; ++i) {
         // The hardware applies the swizzle to the address that it computes, so descriptors move without it.
         Instruction::template issue<LayoutA::kMajor, LayoutB::kMajor>(
-            sum.strips[i].values, tile_a.advanced(repeat + i * kStripBytes + LayoutA::unswizzled(0, k)),
-            tile_b.advanced(repeat + LayoutB::unswizzled(0, k)), accumulate || depth > 0);
+            acc.fragments[i].values, tile_a.advanced(repeat + i * kFragmentBytes + LayoutA::unswizzled(0, k)),
+            tile_b.advanced(repeat + LayoutB::unswizzled(0, k)), accumulate || stage_k > 0);
       }
     }
     arch::wgmma_commit();
@@ -59,7 +59,7 @@ class WgmmaTile {
   static WARPGEMM_DEVICE void wait_previous() { arch::wgmma_wait<1>(); }
 
  private:
-  static constexpr int kStripBytes = LayoutA::unswizzled(InstructionShape::kM, 0);
+  static constexpr int kFragmentBytes = LayoutA::unswizzled(InstructionShape::kM, 0);
 
   // A K-major tile is a single panel, and wgmma ignores the field.
   template <class Layout>
@@ -70,38 +70,39 @@ class WgmmaTile {
   int offset_a_;
 };
 
-// The same for fp8, whose products the tensor cores add in fewer bits than fp32 has. So a strip takes 128 k at a time
-// into registers of their own, waits, and adds them to its sums. Meanwhile the tensor cores serve another warpgroup.
+// The same for fp8, whose products the tensor cores add in fewer bits than fp32 has. So each 128 k go
+// into a temporary fragment, which is then added to the accumulator. Meanwhile the tensor cores serve another
+// warpgroup.
 template <class GroupShape, class Element, class LayoutA, class LayoutB>
 class Float8WgmmaTile {
   using Instruction = arch::Wgmma<Shape<64, GroupShape::kN, 32>, Element>;
 
  public:
   using Accumulator = warp::Accumulator<float, GroupShape::kM / 64, GroupShape::kN, 64>;
-  static constexpr bool kFinishesStage = true;
+  static constexpr bool kIsSynchronous = true;
 
-  WARPGEMM_DEVICE Float8WgmmaTile(int row, const Gemm& /*gemm*/) : offset_a_(LayoutA::unswizzled(row, 0)) {}
+  WARPGEMM_DEVICE Float8WgmmaTile(int row, int /*group_size*/) : offset_a_(LayoutA::unswizzled(row, 0)) {}
 
   template <int Repeats>
-  WARPGEMM_DEVICE void start(Accumulator& sum, arch::SharedAddress stage, bool accumulate) const {
+  WARPGEMM_DEVICE void start(Accumulator& acc, arch::SharedAddress stage, bool accumulate) const {
     const auto tile_a = arch::MatrixDescriptor::at(stage + offset_a_, 0, LayoutA::kLineBytes);
     const auto tile_b = arch::MatrixDescriptor::at(stage + LayoutA::kBytes, 0, LayoutB::kLineBytes);
 #pragma unroll
-    for (int group = 0; group < Repeats * Accumulator::kStrips; ++group) {
-      const int strip = group % Accumulator::kStrips, repeat = group / Accumulator::kStrips;
+    for (int group = 0; group < Repeats * Accumulator::kFragments; ++group) {
+      const int fragment = group % Accumulator::kFragments, repeat = group / Accumulator::kFragments;
       const int offset = repeat * (LayoutA::kBytes + LayoutB::kBytes);
-      Strip<float, GroupShape::kN> part;
+      Fragment<float, GroupShape::kN> part;
       arch::wgmma_fence();
 #pragma unroll
-      for (int k = 0; k < LayoutA::kDepth; k += 32) {
+      for (int k = 0; k < LayoutA::kTileK; k += 32) {
         Instruction::template issue<Major::K, Major::K>(part.values,
-                                                        tile_a.advanced(offset + LayoutA::unswizzled(strip * 64, k)),
+                                                        tile_a.advanced(offset + LayoutA::unswizzled(fragment * 64, k)),
                                                         tile_b.advanced(offset + k), k > 0);
       }
       arch::wgmma_commit();
       arch::wgmma_wait<0>();
       arch::pin_registers(part.values);
-      float (&total)[part.kValues] = sum.strips[strip].values;
+      float (&total)[part.kValues] = acc.fragments[fragment].values;
 #pragma unroll
       for (int i = 0; i < part.kValues; ++i)
         total[i] = accumulate || repeat > 0 ? total[i] + part.values[i] : part.values[i];

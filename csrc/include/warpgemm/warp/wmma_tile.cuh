@@ -34,15 +34,15 @@ class WmmaTile {
   static constexpr int kRows = WarpShape::kM / InstructionShape::kM, kColumns = WarpShape::kN / InstructionShape::kN;
 
  public:
-  // Only WMMA knows which lane holds which sum: epilogue::WmmaWalk finds out through shared memory.
+  // Only WMMA knows which lane holds which element: epilogue::WmmaIterator finds out through shared memory.
   struct Accumulator {
-    using Sum = SumOf<Element>;
+    using Acc = AccOf<Element>;
     typename Instruction::FragmentC fragments[kRows][kColumns];
   };
 
-  static constexpr int kSlices = LayoutA::kDepth / InstructionShape::kK;
+  static constexpr int kKBlocks = LayoutA::kTileK / InstructionShape::kK;
 
-  struct Fragments {
+  struct OperandFragments {
     typename Instruction::FragmentA a[kRows];
     typename Instruction::FragmentB b[kColumns];
   };
@@ -54,27 +54,28 @@ class WmmaTile {
   WARPGEMM_DEVICE WmmaTile(int row, int column, int /*lane*/)
       : offset_a_(LayoutA::offset(row, 0)), offset_b_(LayoutB::offset(column, 0)) {}
 
-  WARPGEMM_DEVICE void load(Fragments& to, const char* a, const char* b, int slice) const {
+  WARPGEMM_DEVICE void load(OperandFragments& to, const char* a, const char* b, int k_block) const {
     using LoadA = arch::WmmaLoadA<InstructionShape, Element, MatrixLayout::RowMajor>;
     using LoadB = arch::WmmaLoadB<InstructionShape, Element, MatrixLayout::ColumnMajor>;
-    load_each<LoadA, LayoutA>(to.a, a + offset_a_, InstructionShape::kM, slice);
-    load_each<LoadB, LayoutB>(to.b, b + offset_b_, InstructionShape::kN, slice);
+    load_each<LoadA, LayoutA>(to.a, a + offset_a_, InstructionShape::kM, k_block);
+    load_each<LoadB, LayoutB>(to.b, b + offset_b_, InstructionShape::kN, k_block);
   }
 
-  static WARPGEMM_DEVICE void multiply(Accumulator& sum, const Fragments& from) {
+  static WARPGEMM_DEVICE void multiply(Accumulator& acc, const OperandFragments& from) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
 #pragma unroll
-      for (int j = 0; j < kColumns; ++j) Instruction::issue(sum.fragments[i][j], from.a[i], from.b[j]);
+      for (int j = 0; j < kColumns; ++j) Instruction::issue(acc.fragments[i][j], from.a[i], from.b[j]);
     }
   }
 
  private:
   template <class Load, class Layout, int Count>
-  static WARPGEMM_DEVICE void load_each(typename Load::Fragment (&to)[Count], const char* first, int rows, int slice) {
+  static WARPGEMM_DEVICE void load_each(typename Load::Fragment (&to)[Count], const char* first, int rows,
+                                        int k_block) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      const char* from = first + Layout::offset(i * rows, slice * InstructionShape::kK);
+      const char* from = first + Layout::offset(i * rows, k_block * InstructionShape::kK);
       Load::issue(to[i], reinterpret_cast<const Stored*>(from), Layout::kPitchBytes / sizeof(Stored));
       arch::round_operands<Element>(to[i].words);
     }

@@ -1,0 +1,273 @@
+// Composes a Hopper main loop, a tile scheduler and an epilogue into a kernel, and gives each warp its role.
+#pragma once
+
+#include <type_traits>
+
+#include "warpgemm/epilogue/io/direct.cuh"
+#include "warpgemm/epilogue/io/staged.cuh"
+#include "warpgemm/epilogue/io/subtile_iterator.h"
+#include "warpgemm/epilogue/tile.cuh"
+#include "warpgemm/kernel/launch.cuh"
+#include "warpgemm/mainloop/cluster_reduction.cuh"
+#include "warpgemm/mainloop/hopper.cuh"
+#include "warpgemm/scheduler/persistent.cuh"
+
+namespace warpgemm::kernel {
+
+template <mainloop::Mainloop MainloopType, scheduler::ClusterTileScheduler Scheduler, epilogue::Epilogue EpilogueType>
+class HopperKernel {
+ public:
+  using Mainloop = MainloopType;
+  using Epilogue = EpilogueType;
+  static constexpr bool kHasDirectIo = Mainloop::Config::kHasDirectIo && !Epilogue::kRequiresTma;
+
+ private:
+  using Config = typename Mainloop::Config;
+  using Element = typename Mainloop::Element;
+  using Delays = typename Mainloop::Delays;
+  using Accumulator = typename Mainloop::Accumulator;
+  using RowSums = typename Mainloop::RowSums;
+  static constexpr bool kSwaps = Mainloop::kSwapsOperands, kIsPingPong = Mainloop::kIsPingPong;
+  static constexpr bool kMulticasts = Mainloop::kMulticastSize > 1;
+  static constexpr int kConsumerWarps = Mainloop::kConsumerWarps, kAccumulators = Epilogue::kAccumulators;
+  static_assert(kAccumulators == Mainloop::kAccumulators);
+
+  // The epilogue's operands go through shared memory and TMA where they can, and directly otherwise.
+  static constexpr bool kHasStagedIo = sizeof(ResultOf<Element>) == 2;
+  static constexpr int kDirectColumns = kIsPacked<Element> || kIsScaled<Element> ? 16 : 32;  // as registers allow
+  using Converted = typename Accumulator::template Of<AccOf<Element>>;
+  using Iterator = epilogue::SubtileIterator<Converted, Config::kSubtileColumns, kAccumulators>;
+  using DirectIterator = epilogue::SubtileIterator<Converted, kDirectColumns / kAccumulators, kAccumulators>;
+  using Team = std::conditional_t<kSwaps, epilogue::TransposingTeam<typename Iterator::Fragment>,
+                                  epilogue::WarpTeam<typename Iterator::Fragment>>;
+  using StagedIo = epilogue::StagedIo<Element, Epilogue, Iterator, Team, Config::kStagingBuffers, !kIsPingPong, Delays>;
+  using DirectIo = epilogue::DirectIo<Element, Epilogue, DirectIterator, kSwaps>;
+
+  // Shared memory, in this order after the stages. The swizzled parts come first, for their alignment.
+  static constexpr int kStagingOffset = Mainloop::kStagesBytes;
+  static constexpr int kVectorsOffset =
+      kStagingOffset + (kHasStagedIo ? Mainloop::kWarpsWithRows * StagedIo::kWarpBytes : 0);
+  static constexpr int kBarriersOffset = kVectorsOffset + Mainloop::kConsumers * StagedIo::kVectorsBytes;
+  static constexpr int kLoadBarriers = Mainloop::kWarpsWithRows * StagedIo::kWarpBarriers;
+  static_assert(kStagingOffset + Mainloop::Operands::kOverreadBytes <= kBarriersOffset,
+                "a short tile's wgmma must stay inside the block's data");
+
+  // A tile that a cluster splits is its block's only one, so the reduction reuses the stages. 4 is for the row sums.
+  static constexpr int kPartialBytes = mainloop::ClusterReduction::kWarpBytes<Mainloop::kAccRegisters + 4>;
+  static_assert(!Mainloop::kCanSplitInCluster || Mainloop::kWarpsWithRows * kPartialBytes <= kStagingOffset);
+
+  // The named barriers. From the last one on, each consumer has its own.
+  static constexpr int kSetUpBarrier = 0, kConsumersBarrier = 1, kFirstGroupBarrier = 2;
+
+ public:
+  static constexpr int kThreads = Mainloop::kThreads, kMinBlocks = Mainloop::kMovesRegisters ? 1 : 2;
+  static constexpr int kSharedBytes = kBarriersOffset + (Mainloop::kBarriers + kLoadBarriers) * arch::Mbarrier::kBytes;
+  static_assert(kSharedBytes <= arch::Sm90::kSharedBytes, "more shared memory than a Hopper block can have");
+
+  // What a block needs for its first load comes first, and close together.
+  struct Params {
+    typename Mainloop::Loader loader;
+    typename Scheduler::Params scheduler;
+    int prefetched_k_tiles;
+    bool uses_tma;  // in the epilogue
+    Extent output;  // this and the epilogue are transposed if the accumulator is
+    Epilogue epilogue;
+    Problem problem;
+    typename StagedIo::Params staged;
+  };
+
+  // The operands must have vector rows along their major dimensions.
+  static cudaError_t launch(const Problem& problem, const Epilogue& epilogue, Queue queue,
+                            const typename Scheduler::Arguments& arguments = {}) {
+    const Extent output = problem.output_extent();
+    const bool uses_tma = epilogue::can_use_tma(epilogue, output, ElementTraits<ResultOf<Element>>::kType) &&
+                          epilogue::contains(Config::kStagedActivations, epilogue::activation_of(epilogue));
+    if (!Scheduler::accepts(problem, arguments) || !(uses_tma || kHasDirectIo)) return cudaErrorInvalidValue;
+
+    Params params{.scheduler = Scheduler::make_params(problem, arguments, queue.sm_count),
+                  .uses_tma = uses_tma,
+                  .output = kSwaps ? output.transposed() : output,
+                  .epilogue = kSwaps ? epilogue::transposed(epilogue) : epilogue,
+                  .problem = problem};
+    if (params.scheduler.grid.blocks == 0) return cudaSuccess;
+    const scheduler::L2Policy& l2 = params.scheduler.l2;
+    params.prefetched_k_tiles = ceil_div(l2.prefetched_k_lines, Mainloop::Tile::kK);
+    if (const cudaError_t error = params.loader.encode(problem, l2.evicts_b_first)) return error;
+    if (const cudaError_t error = uses_tma ? params.staged.encode(epilogue, output) : cudaSuccess) return error;
+    queue.starts_early = queue.starts_early && l2.uses_pdl;
+    return kernel::launch<HopperKernel>(params, params.scheduler.grid, queue);
+  }
+
+  static WARPGEMM_DEVICE void run(const Params& params, char* shared) {
+#if WARPGEMM_HAS_SM90A
+    const int warp = arch::warp_id();
+    init_barriers(shared, warp);
+    if (warp >= kConsumerWarps) {
+      // Unless it multicasts, the producer needs only the barriers that it has initialised, and waits for nobody.
+      kMulticasts ? arch::arrive_in_cluster() : arch::arrive_threads<kThreads>(kSetUpBarrier);
+      if constexpr (Mainloop::kMovesRegisters) arch::shrink_registers<Mainloop::kProducerRegisters>();
+      if (kMulticasts) arch::wait_for_cluster();
+      if (warp == kConsumerWarps) arch::by_one_lane([&] { produce(params, shared); });
+      if (Scheduler::splits_in_cluster()) {  // the reduction's two barriers count every thread
+        sync_cluster();
+        sync_cluster();
+      }
+    } else {
+      if (kMulticasts) arch::arrive_in_cluster();
+      if (warp == 0 && !Scheduler::kReadsMemory) arch::by_one_lane([&] { prefetch(params); });
+      kMulticasts ? arch::wait_for_cluster() : arch::sync_threads<kThreads>(kSetUpBarrier);
+      if constexpr (Mainloop::kMovesRegisters) arch::grow_registers<Mainloop::kConsumerRegisters>();
+      consume(params, shared, warp);
+    }
+#else
+    __trap();
+#endif
+  }
+
+ private:
+  static WARPGEMM_DEVICE typename Mainloop::Storage mainloop_storage(char* shared) {
+    return {.stages = arch::shared_address(shared), .barriers = {arch::shared_address(shared) + kBarriersOffset}};
+  }
+
+  static WARPGEMM_DEVICE arch::Mbarrier load_barrier(char* shared, int index) {
+    return mainloop_storage(shared).barriers[Mainloop::kBarriers + index];
+  }
+
+  static WARPGEMM_DEVICE void sync_cluster() {
+    arch::arrive_in_cluster();
+    arch::wait_for_cluster();
+  }
+
+  // This touches no global memory, so it can overlap the end of the previous grid.
+  static WARPGEMM_DEVICE void init_barriers(char* shared, int warp) {
+    if (warp == kConsumerWarps) {
+      Mainloop::init_pipeline(mainloop_storage(shared));
+    } else if (warp == 1) {
+      for (int i = arch::lane_id(); i < kLoadBarriers; i += kWarpSize) load_barrier(shared, i).init(1);
+    }
+    arch::fence_barrier_init();
+    __syncwarp();
+  }
+
+  // While the previous grid ends, this brings the tensor maps and the first k-tiles closer.
+  static WARPGEMM_DEVICE void prefetch(const Params& params) {
+    if (params.problem.k == 0) return;
+    const Scheduler scheduler(params.scheduler);
+    const Position tile = scheduler.origin(scheduler.first());
+    params.loader.prefetch_maps(tile);
+    params.staged.prefetch_map();
+    const scheduler::KRange k = scheduler.k_range(scheduler.first());
+    const scheduler::PrefetchShare of_a = scheduler.share_of_a(tile), of_b = scheduler.share_of_b(tile);
+    const int end = k.first + min(k.count, params.prefetched_k_tiles);
+#pragma unroll 1
+    for (int i = k.first + of_b.first; i < end; i += of_b.stride) params.loader.prefetch_b(tile, i, scheduler.rank());
+#pragma unroll 1
+    for (int i = k.first + of_a.first; i < end; i += of_a.stride) params.loader.prefetch_a(tile, i, scheduler.rank());
+  }
+
+  static WARPGEMM_DEVICE void produce(const Params& params, char* shared) {
+    if (Scheduler::kReadsMemory) arch::pdl_wait();
+    const Scheduler scheduler(params.scheduler);
+    typename Mainloop::Producer producer(params.loader, mainloop_storage(shared));
+    for (auto work = scheduler.first(); scheduler.has(work); work = scheduler.next(work)) {
+      const Position tile = scheduler.origin(work);
+      if (!Scheduler::kReadsMemory && work == scheduler.first()) arch::pdl_wait();  // as late as possible
+      producer.load(tile, scheduler.k_range(work), scheduler.rank());
+    }
+    producer.drain();
+  }
+
+  static WARPGEMM_DEVICE void consume(const Params& params, char* shared, int warp) {
+    if (Scheduler::kReadsMemory) arch::pdl_wait();
+    const Scheduler scheduler(params.scheduler);
+    const int index = warp / arch::kWarpgroupWarps;
+    typename Mainloop::Consumer consumer(params.problem, mainloop_storage(shared), index);
+    const int warp_row = consumer.first_row() + warp % arch::kWarpgroupWarps * 16;
+
+    // Blocks that split a tile's K divide the epilogue among themselves, team by team.
+    const int team = warp / Team::kWarps, first_of_team = team * Team::kWarps;
+    const bool has_rows = Mainloop::kWarpsWithRows == kConsumerWarps || warp < Mainloop::kWarpsWithRows;
+    const bool runs_epilogue =
+        has_rows && (!Scheduler::splits_in_cluster() || team % scheduler.cluster_size() == scheduler.rank());
+    StagedIo io(params.staged, params.output,
+                {.buffers = arch::shared_address(shared) + kStagingOffset + first_of_team * StagedIo::kWarpBytes,
+                 .loaded = load_barrier(shared, first_of_team * StagedIo::kWarpBarriers),
+                 .vectors = reinterpret_cast<float*>(shared + kVectorsOffset + index * StagedIo::kVectorsBytes),
+                 .group_barrier = kFirstGroupBarrier + index});
+
+    // In ping-pong, a consumer passes over every other tile.
+    const auto past_others_tile = [&](auto work, bool is_others) {
+      if (!is_others) return work;
+      consumer.skip(scheduler.k_range(work));
+      return scheduler.next(work);
+    };
+    auto work = past_others_tile(scheduler.first(), kIsPingPong && index == 1);
+    if (!Scheduler::kReadsMemory) arch::pdl_wait();
+    for (; scheduler.has(work); work = past_others_tile(scheduler.next(work), kIsPingPong)) {
+      Accumulator acc;
+      RowSums row_sums;
+      Position origin;
+      consumer.multiply(acc, row_sums, scheduler.k_range(work).count, [&] {
+        const Position tile = scheduler.origin(work);
+        origin = (kSwaps ? tile.transposed() : tile).moved(warp_row, 0);
+        row_sums.begin_tile(params.problem, warp_row, origin.column, Mainloop::Tile::kN);
+        if constexpr (kHasStagedIo) {
+          if (!kHasDirectIo || params.uses_tma) io.begin_tile(params.epilogue, origin, runs_epilogue);
+        }
+      });
+      if (Scheduler::splits_in_cluster())
+        reduce_over_cluster(acc, row_sums, scheduler, shared + warp * kPartialBytes, has_rows, runs_epilogue);
+      if (!runs_epilogue) continue;
+      row_sums.store(params.problem, origin);
+      decltype(auto) converted = warp::converted<AccOf<Element>>(acc);
+      apply_epilogue(converted, params, io, origin);
+    }
+    // A block stays until no other reads its partial results. A warp that has run its epilogue has read them all.
+    if (Scheduler::splits_in_cluster()) arch::arrive_in_cluster();
+    io.drain();
+    if (Scheduler::splits_in_cluster()) arch::wait_for_cluster();
+  }
+
+  // Leaves the totals in the warps that run the epilogue.
+  static WARPGEMM_DEVICE void reduce_over_cluster(Accumulator& acc, RowSums& row_sums, const Scheduler& scheduler,
+                                                  char* buffer, bool has_rows, bool runs_epilogue) {
+    arch::sync_threads<kConsumerWarps * kWarpSize>(kConsumersBarrier);  // no warp still multiplies the stages
+    Delays::pause();
+    if (has_rows && !runs_epilogue) {
+      mainloop::ClusterReduction own(buffer);
+      own.publish(acc.fragments[0].values);
+      if constexpr (Mainloop::kSumsRows) own.publish(row_sums.values);
+      arch::fence_for_cluster();
+    }
+    sync_cluster();
+    Delays::pause();
+    const int size = scheduler.cluster_size();
+#pragma unroll 1
+    for (int i = 1; i < (runs_epilogue ? size : 0); ++i) {
+      const int rank = scheduler.rank() + i < size ? scheduler.rank() + i : scheduler.rank() + i - size;
+      mainloop::ClusterReduction other(buffer);
+      other.add(acc.fragments[0].values, rank);
+      if constexpr (Mainloop::kSumsRows) other.add(row_sums.values, rank);
+    }
+  }
+
+  static WARPGEMM_DEVICE void apply_epilogue(Converted& acc, const Params& params, StagedIo& io, Position origin) {
+    if constexpr (kHasStagedIo) {
+      if (!kHasDirectIo || params.uses_tma) {
+        epilogue::UnrolledTile<Iterator, StagedIo, Config::kStagedActivations> tile(acc, io);
+        return params.epilogue.apply(tile);
+      }
+    }
+    if constexpr (kHasDirectIo) {
+      DirectIo direct(params.output, origin);
+      epilogue::apply_in_loop<DirectIterator>(params.epilogue, acc, direct);
+    }
+  }
+};
+
+// The usual composition. mainloop/hopper.cuh says what a Config gives.
+template <class Config, class Element, Major MajorA, Major MajorB, class Epilogue,
+          class Mainloop = mainloop::Hopper<Config, Element, MajorA, MajorB, Epilogue::kAccumulators>>
+using PersistentHopperKernel = HopperKernel<Mainloop, scheduler::Persistent<Mainloop>, Epilogue>;
+
+}  // namespace warpgemm::kernel

@@ -1,0 +1,231 @@
+// The Hopper main loop, which is warp-specialised. One producer thread fills a pipeline of stages by TMA, and one to
+// three consumer warpgroups multiply them with wgmma.
+#pragma once
+
+#include <type_traits>
+
+#include "warpgemm/mainloop/mainloop.h"
+#include "warpgemm/mainloop/pipeline.cuh"
+#include "warpgemm/mainloop/tma_loader.cuh"
+#include "warpgemm/scheduler/scheduler.h"
+#include "warpgemm/warp/packed_wgmma_tile.cuh"
+#include "warpgemm/warp/row_sums.cuh"
+#include "warpgemm/warp/wgmma_tile.cuh"
+
+namespace warpgemm::mainloop {
+
+// How the operands lie in a stage, get there, and are multiplied. `Group` is the shape of a consumer's accumulator.
+template <class Config, class Group, class Element, Major MajorA, Major MajorB, int Weights>
+struct HopperOperands {
+  using Tile = typename Config::Tile;
+  using LayoutA = OperandLayout<Tile::kM, MajorA, kBytesOf<Element>>;
+  using LayoutB = OperandLayout<Tile::kN, MajorB, kBytesOf<Element>>;
+  using Loader = DenseStageLoader<LayoutA, LayoutB, Tile::kK, typename Config::Cluster, Weights>;
+  using GroupTile = std::conditional_t<kIsFloat8<Element>, warp::Float8WgmmaTile<Group, Element, LayoutA, LayoutB>,
+                                       warp::WgmmaTile<Group, Element, LayoutA, LayoutB>>;
+  static constexpr int kOverreadBytes = 64 * LayoutA::kLineBytes - Loader::kRepeatBytes;  // by a short tile's wgmma
+  static constexpr bool kHasTileForLargestGroup = false;
+};
+
+template <class Config, class Group, class Narrow, class Half>
+struct HopperOperands<Config, Group, Scaled<Narrow, Half>, Major::K, Major::K, 1>
+    : HopperOperands<Config, Group, Narrow, Major::K, Major::K, 1> {};
+
+template <class Config, class Group, Packing How, class Half>
+struct HopperOperands<Config, Group, Packed<How, Half>, Major::K, Major::K, 1> {
+  using Tile = typename Config::Tile;
+  using LayoutA = OperandLayout<Tile::kM, Major::K>;
+  using LayoutB = PackedLayout<Tile::kN, Tile::kK * LayoutA::kTileK, How>;
+  using Loader = PackedStageLoader<LayoutA, LayoutB, Tile::kK, typename Config::Cluster>;
+  using GroupTile = std::conditional_t<How == Packing::Sparse, warp::SparseWgmmaTile<Group, Half, LayoutA, LayoutB>,
+                                       warp::IntegerWgmmaTile<Group, Half, LayoutA, LayoutB>>;
+  static constexpr int kOverreadBytes = 0;
+
+  // With few rows of A, unpacking int4 is what takes the time, so the usual group size has a loop of its own.
+  static constexpr bool kHasTileForLargestGroup = How == Packing::Int4 && Tile::kM <= 64;
+  using TileForLargestGroup = warp::IntegerWgmmaTile<Group, Half, LayoutA, LayoutB, packed::kLargestGroup>;
+};
+
+// A Config gives:
+//   Tile             a block's M x N of accumulators, and a stage's K in lines of 128 bytes of A
+//   Cluster          blocks along M, which multicast B, or along N, which multicast A
+//   kSchedule        how the consumers divide the tiles
+//   kStages          the number of stages in the pipeline
+// and, for the kernel's epilogue:
+//   kSubtileColumns     the width that it moves at a time
+//   kStagingBuffers     how many such subtiles each warp can have on their way to or from global memory
+//   kStagedActivations  the activations of its fast form, which moves its operands by TMA
+//   kHasDirectIo        whether it also has the slower form, which takes any activation, alignment and type
+template <class ConfigType, class ElementType, Major MajorA, Major MajorB, int Accumulators,
+          class DelayInjection = arch::NoDelays>
+struct Hopper {
+  using Config = ConfigType;
+  using Element = ElementType;
+  using Delays = DelayInjection;
+  using Tile = typename Config::Tile;
+  using Cluster = typename Config::Cluster;
+  static constexpr Major kMajorA = MajorA, kMajorB = MajorB;
+  static constexpr bool kIsPingPong = Config::kSchedule == Schedule::PingPong, kSwapsOperands = kIsPacked<Element>;
+  static constexpr int kAccumulators = Accumulators, kMulticastSize = Cluster::kM * Cluster::kN;
+  static_assert(Cluster::kM == 1 || Cluster::kN == 1, "an operand is multicast to the whole cluster");
+
+  // wgmma multiplies 64 rows. In a shorter tile it reads on into B's rows, and the warps that receive those results
+  // ignore them: the tensor cores have time to spare there, and the pipeline holds that much more of the weight.
+  using AccShape = Swapped<Tile, kSwapsOperands>;
+  static constexpr int kGroupRows = kIsPingPong ? AccShape::kM : (AccShape::kM > 192 ? 128 : 64);
+  static constexpr int kConsumers = kIsPingPong ? 2 : ceil_div(AccShape::kM, kGroupRows);
+  static constexpr int kConsumerWarps = kConsumers * arch::kWarpgroupWarps;
+  static constexpr int kWarpsWithRows = AccShape::kM < 64 ? AccShape::kM / 16 : kConsumerWarps;
+
+  // A single consumer needs no more registers than it starts with, so its producer is one warp, and the next kernel's
+  // block can share the SM if shared memory allows. Otherwise the producer is a warpgroup that gives registers away.
+  static constexpr bool kMovesRegisters = kConsumers > 1;
+  static constexpr int kThreads = (kConsumerWarps + (kMovesRegisters ? arch::kWarpgroupWarps : 1)) * kWarpSize;
+  static constexpr int kAccRegisters = kGroupRows * AccShape::kN / arch::kWarpgroupSize;
+  static constexpr bool kIsShortOfRegisters = kAccRegisters > 160;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : (kIsShortOfRegisters ? 24 : 40);
+  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : (kIsShortOfRegisters ? 240 : 232);
+
+  static constexpr bool kCanSplitInCluster = !kIsPingPong && kMulticastSize == 1 && kGroupRows == 64;
+  static constexpr bool kCanSplitInWorkspace =
+      kCanSplitInCluster && Accumulators == 1 && !kIsPacked<Element> && !kIsScaled<Element>;
+  static constexpr bool kSumsRows = MajorA == Major::MN && MajorB == Major::MN && !kIsShortOfRegisters && Tile::kK == 1;
+
+  using Operands = HopperOperands<Config, Shape<kGroupRows, AccShape::kN>, Element, MajorA, MajorB, Accumulators>;
+  using Loader = typename Operands::Loader;
+  using GroupTile = typename Operands::GroupTile;
+  using Accumulator = typename GroupTile::Accumulator;
+  using OutputTile = Shape<Tile::kM, Tile::kN / Accumulators, Loader::kTileK>;
+  using RowSums =
+      std::conditional_t<kSumsRows, warp::RowSums<Element, typename Operands::LayoutA, Accumulator::kFragments, 64>,
+                         warp::NoRowSums>;
+  using Stages = Pipeline<Config::kStages, kMulticastSize, Delays>;
+  static_assert(StageLoader<Loader>);
+  static_assert(!(kIsPingPong && GroupTile::kIsSynchronous), "it needs another consumer's products to fill its waits");
+
+  static constexpr int kStagesBytes = Config::kStages * Loader::kBytes;
+  static constexpr int kBarriers = Stages::kBarriers;
+
+  // Its part of the block's shared memory.
+  struct Storage {
+    arch::SharedAddress stages;
+    arch::Mbarrier barriers;
+
+    WARPGEMM_DEVICE Stages pipeline() const { return Stages(barriers); }
+  };
+
+  // The producer's warp initialises the barriers that it waits on, so that it can start without waiting for the others.
+  static WARPGEMM_DEVICE void init_pipeline(Storage storage) {
+    storage.pipeline().init(kIsPingPong ? arch::kWarpgroupWarps : kConsumerWarps);
+  }
+
+  // Runs in one thread.
+  class Producer {
+   public:
+    WARPGEMM_DEVICE Producer(const Loader& loader, Storage storage) : loader_(loader), storage_(storage) {}
+
+    WARPGEMM_DEVICE void load(Position tile, scheduler::KRange k, int rank) {
+#pragma unroll 1
+      for (int i = 0; i < k.count; ++i, state_.advance()) {
+        const arch::Mbarrier full = storage_.pipeline().acquire(state_, loader_.arriving_bytes(tile));
+        Delays::pause();
+        loader_.load(storage_.stages + state_.stage * Loader::kBytes, tile, k.first + i, rank, full);
+      }
+    }
+
+    WARPGEMM_DEVICE void drain() const { storage_.pipeline().drain(state_); }
+
+   private:
+    const Loader& loader_;
+    Storage storage_;
+    typename Stages::State state_;
+  };
+
+  // Runs in a whole warpgroup.
+  class Consumer {
+   public:
+    WARPGEMM_DEVICE Consumer(const Problem& problem, Storage storage, int index)
+        : problem_(problem),
+          storage_(storage),
+          first_row_(kIsPingPong ? 0 : index * kGroupRows),
+          group_tile_(first_row_, problem.group),
+          turns_(index) {
+      if (kIsPingPong) turns_.begin();
+    }
+
+    // In the block's tile.
+    WARPGEMM_DEVICE int first_row() const { return first_row_; }
+
+    // Passes over the stages of a tile that the other ping-pong consumer multiplies.
+    WARPGEMM_DEVICE void skip(scheduler::KRange k) { state_.skip(k.count); }
+
+    // Calls `prepare_epilogue` once, while there is something else to wait for: the other consumer's turn, the first
+    // stage of a kernel that is meant for one wave, or else this tile's first products.
+    WARPGEMM_DEVICE void multiply(Accumulator& acc, RowSums& row_sums, int k_tiles, auto prepare_epilogue) {
+      constexpr bool kPreparesFirst = kIsPingPong || kCanSplitInCluster;
+      const auto run = [&](const auto& tile) {
+        run_k_tiles(tile, acc, row_sums, k_tiles, [&] {
+          if (!kPreparesFirst) prepare_epilogue();
+        });
+      };
+      if (kPreparesFirst || k_tiles == 0) prepare_epilogue();
+      if (kIsPingPong) turns_.wait_for_turn();
+      if (k_tiles == 0) {
+        acc = {};
+        if (kIsPingPong) turns_.end_turn();
+      } else if constexpr (Operands::kHasTileForLargestGroup) {
+        problem_.group == packed::kLargestGroup
+            ? run(typename Operands::TileForLargestGroup(first_row_, problem_.group))
+            : run(group_tile_);
+      } else {
+        run(group_tile_);
+      }
+    }
+
+   private:
+    template <class AnyTile>
+    WARPGEMM_DEVICE void run_k_tiles(const AnyTile& tile, Accumulator& acc, RowSums& row_sums, int k_tiles,
+                                     auto after_first) {
+      const Stages pipeline = storage_.pipeline();
+      // Starts the products of one k-tile, and returns the stage that they read.
+      const auto start_k_tile = [&](bool accumulate) {
+        const int stage = arch::uniform(state_.stage);
+        pipeline.wait(state_);
+        tile.template start<Tile::kK>(acc, storage_.stages + stage * Loader::kBytes, accumulate);
+        state_.advance();
+        return stage;
+      };
+      if constexpr (AnyTile::kIsSynchronous) {
+        pipeline.release(start_k_tile(false));
+        after_first();
+#pragma unroll 1
+        for (int i = 1; i < k_tiles; ++i) pipeline.release(start_k_tile(true));
+      } else {
+        // One k-tile's products always run while the previous one's stage is released.
+        int reading = start_k_tile(false);
+        after_first();
+        row_sums.add(storage_.stages + reading * Loader::kBytes);
+#pragma unroll 1
+        for (int i = 1; i < k_tiles; ++i) {
+          const int next = start_k_tile(true);
+          tile.wait_previous();
+          pipeline.release(reading);
+          reading = next;
+          row_sums.add(storage_.stages + reading * Loader::kBytes);
+        }
+        if (kIsPingPong) turns_.end_turn();
+        warp::wait_for_accumulator(acc);
+        pipeline.release(reading);
+      }
+    }
+
+    const Problem& problem_;
+    Storage storage_;
+    int first_row_;
+    GroupTile group_tile_;
+    PingPongBarrier<Delays> turns_;
+    typename Stages::State state_;
+  };
+};
+
+}  // namespace warpgemm::mainloop

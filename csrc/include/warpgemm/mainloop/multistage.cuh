@@ -1,0 +1,164 @@
+// The multistage main loop, for SIMT, WMMA, mma.sync and mma.sp. Every warp both copies, several k-tiles ahead, and
+// multiplies, with the next k-block's fragments loading while this one's are in use.
+#pragma once
+
+#include <type_traits>
+
+#include "warpgemm/mainloop/mainloop.h"
+#include "warpgemm/mainloop/thread_loader.cuh"
+#include "warpgemm/scheduler/scheduler.h"
+#include "warpgemm/warp/row_sums.cuh"
+
+namespace warpgemm::mainloop {
+
+// A Config gives:
+//   Tile        a block's M x N; a stage holds 128 bytes of K
+//   WarpTile    a warp's M x N
+//   kStages     the number of stages in shared memory
+//   kMinBlocks  the blocks that should fit an SM, which bounds each thread's registers
+//   kGathers    whether operands are loaded element by element, with any strides and alignment, and not in vectors
+// The Policy (warp::SimtPolicy, WmmaPolicy, MmaSyncPolicy, ScaledMmaPolicy or PackedMmaPolicy) names the instruction
+// and the element type. For two Accumulators it must interleave its warps along N.
+template <class ConfigType, class PolicyType, Major MajorA, Major MajorB, int Accumulators>
+class Multistage {
+ public:
+  using Config = ConfigType;
+  using Policy = PolicyType;
+  using Element = typename Policy::Element;
+  using Tile = typename Config::Tile;
+
+ private:
+  using WarpShape = typename Config::WarpTile;
+  using LayoutA = typename Policy::template Layout<Tile::kM, MajorA>;
+  using LayoutB = std::conditional_t<kIsPacked<Element>, PackedLayout<Tile::kN, LayoutA::kTileK, kPackingOf<Element>>,
+                                     typename Policy::template Layout<Tile::kN, MajorB>>;
+  using WarpTile = typename Policy::template Tile<WarpShape, LayoutA, LayoutB>;
+
+  static constexpr int kStages = Config::kStages, kStageBytes = LayoutA::kBytes + LayoutB::kBytes;
+  static constexpr int kWarpRows = Tile::kM / WarpShape::kM, kWarpColumns = Tile::kN / WarpShape::kN;
+  static constexpr int kTileK = LayoutA::kTileK;
+  static constexpr bool kIsPlain = !kIsPacked<Element> && !kIsScaled<Element>;
+  static_assert(Accumulators == 1 || kWarpColumns == Policy::Distance::kN, "a warp must hold both accumulators");
+  static_assert(kWarpRows % Policy::Distance::kM == 0 && kWarpColumns % Policy::Distance::kN == 0,
+                "interleaved warps must fill the gaps that each leaves");
+  static_assert(kStages >= 2 && WarpTile::kKBlocks % 2 == 0);
+
+ public:
+  static constexpr Major kMajorA = MajorA, kMajorB = MajorB;
+  static constexpr int kWarps = kWarpRows * kWarpColumns, kThreads = kWarps * kWarpSize;
+  static constexpr int kAccumulators = Accumulators, kStagesBytes = kStages * kStageBytes;
+  static constexpr bool kSwapsOperands = kIsPacked<Element>;
+  static constexpr bool kCanSplitInCluster = false, kCanSplitInWorkspace = Accumulators == 1 && kIsPlain;
+  // The loop over segments would cost fp64 a tenth of its speed, and a second launch adds no rounding there.
+  static constexpr bool kTakesSecondSegment = kBytesOf<Element> < 8 && kIsPlain;
+  static constexpr bool kSumsRows =
+      MajorA == Major::MN && MajorB == Major::MN && Tile::kM % (16 * kWarps) == 0 && Tile::kM <= 32 * kWarps;
+
+  using OutputTile = Shape<Tile::kM, Tile::kN / Accumulators, kTileK>;
+  using Accumulator = typename WarpTile::Accumulator;
+  using RowSums = std::conditional_t<kSumsRows, warp::RowSums<Element, LayoutA, Tile::kM / 16 / kWarps, 16 * kWarps>,
+                                     warp::NoRowSums>;
+
+  WARPGEMM_DEVICE Multistage(char* stages, int warp)
+      : stages_(stages),
+        origin_(WarpTile::origin(warp % kWarpRows, warp / kWarpRows)),
+        warp_tile_(origin_.row, origin_.column, arch::lane_id()) {}
+
+  // Of the warp's accumulator in the output.
+  WARPGEMM_DEVICE Position warp_origin(Position tile) const { return tile.moved(origin_.row, origin_.column); }
+
+  // Adds the products of `k` to the accumulator, and then those of the same k-tiles of a2 and b2, if there are such.
+  WARPGEMM_DEVICE void multiply(Accumulator& acc, RowSums& row_sums, const Problem& problem, Position tile,
+                                scheduler::KRange k) const {
+    // With no K, the operands' addresses and strides may be anything.
+    const int segments = k.count > 0 ? (kTakesSecondSegment ? problem.k_segments() : 1) : 0;
+#pragma unroll 1
+    for (int segment = 0; segment < segments; ++segment) {
+      multiply_segment(acc, row_sums, problem, segment, tile, k);
+      if (segment + 1 < segments) __syncthreads();  // no warp still reads or fills the stages
+    }
+  }
+
+ private:
+  template <class Layout>
+  using Loader =
+      std::conditional_t<Config::kGathers, UnalignedLoader<Layout, kThreads>, VectorLoader<Layout, kThreads>>;
+
+  static WARPGEMM_DEVICE ThreadLoader auto loader_of_b(const Problem& problem, int segment, Position first,
+                                                       int k_extent) {
+    if constexpr (Accumulators == 2) {
+      using Half = typename Policy::template Layout<Tile::kN / 2, MajorB>;
+      return HalvesLoader<Loader<Half>, Half::kBytes>{{problem.b, first, problem.n, k_extent},
+                                                      {problem.b2, first, problem.n, k_extent}};
+    } else if constexpr (kIsPacked<Element>) {
+      return PackedLoader<LayoutB, kThreads>(problem, first);
+    } else {
+      return Loader<LayoutB>(segment == 0 ? problem.b : problem.b2, first, problem.n, k_extent);
+    }
+  }
+
+  // Loads run kStages - 1 k-tiles ahead, also past the end of K, where they read nothing and write zeros. That keeps
+  // the number of copies in flight constant.
+  WARPGEMM_DEVICE void multiply_segment(Accumulator& acc, RowSums& row_sums, const Problem& problem, int segment,
+                                        Position tile, scheduler::KRange k) const {
+    const int first_k = k.first * kTileK, k_extent = min(k.count * kTileK, problem.k - first_k);
+    Loader<LayoutA> loader_a(segment == 0 ? problem.a : problem.a2, {tile.batch, tile.row, first_k}, problem.m,
+                             k_extent);
+    auto loader_b = loader_of_b(problem, segment, {tile.batch, tile.column, first_k}, k_extent);
+    const auto wait_for_stage = [] {
+      arch::wait_copies<kStages - 2>();
+      __syncthreads();
+    };
+    typename WarpTile::OperandFragments fragments[2];
+    const auto load_fragments = [&](int stage, int k_block) {
+      const char* a = stages_ + stage * kStageBytes;
+      warp_tile_.load(fragments[k_block % 2], a, a + LayoutA::kBytes, k_block);
+    };
+
+#pragma unroll 1
+    for (int stage = 0; stage < kStages - 1; ++stage) {
+      loader_a.template load_next<false>(stages_ + stage * kStageBytes);
+      loader_b.template load_next<false>(stages_ + stage * kStageBytes + LayoutA::kBytes);
+      arch::commit_copies();
+    }
+    wait_for_stage();
+    load_fragments(0, 0);
+
+    int reading = 0, filling = kStages - 1;
+    const auto multiply_k_tile = [&](auto is_whole) {
+      row_sums.add(arch::shared_address(stages_ + reading * kStageBytes));
+#pragma unroll
+      for (int k_block = 0; k_block < WarpTile::kKBlocks; ++k_block) {
+        if (k_block == WarpTile::kKBlocks - 1) {
+          // Past this barrier every warp holds the stage's last fragments, so the stage is free to be refilled.
+          arch::commit_copies();
+          wait_for_stage();
+          filling = reading;
+          reading = reading + 1 == kStages ? 0 : reading + 1;
+        }
+        load_fragments(reading, (k_block + 1) % WarpTile::kKBlocks);
+        char* const stage = stages_ + filling * kStageBytes;
+        if (k_block == 0) loader_a.template load_next<is_whole.value>(stage);
+        if (k_block == (WarpTile::kKBlocks > 2 ? 1 : 0))
+          loader_b.template load_next<is_whole.value>(stage + LayoutA::kBytes);
+        warp_tile_.multiply(acc, fragments[k_block % 2]);
+      }
+    };
+
+    // A tile away from the edges needs no bounds checks, until its loads near the end of K.
+    const bool is_interior =
+        !Config::kGathers && tile.row + Tile::kM <= problem.m && tile.column + OutputTile::kN <= problem.n;
+    const int whole_k_tiles = is_interior ? max(k_extent / kTileK - (kStages - 1), 0) : 0;
+#pragma unroll 1
+    for (int left = whole_k_tiles; left > 0; --left) multiply_k_tile(std::true_type{});
+#pragma unroll 1
+    for (int left = k.count - whole_k_tiles; left > 0; --left) multiply_k_tile(std::false_type{});
+    arch::wait_copies<0>();  // nothing may still be writing the block's shared memory when it exits
+  }
+
+  char* stages_;
+  Position origin_;  // of the warp in the block's tile
+  WarpTile warp_tile_;
+};
+
+}  // namespace warpgemm::mainloop

@@ -1,0 +1,241 @@
+// The Hopper main loop's loaders, which fill a stage in shared memory by TMA.
+#pragma once
+
+#include <concepts>
+
+#include "warpgemm/arch/tensor_map.h"
+#include "warpgemm/arch/tma.cuh"
+#include "warpgemm/core/layout.h"
+#include "warpgemm/core/problem.h"
+
+namespace warpgemm::mainloop {
+
+// A stage's loader is encoded on the host, travels in the kernel's parameters, and is called by one thread.
+template <class Type>
+concept StageLoader = requires(Type loader, const Problem& problem, Position tile, int k_tile, int rank,
+                               arch::SharedAddress stage, arch::Mbarrier full) {
+  { Type::kBytes } -> std::convertible_to<int>;
+  { Type::kTileK } -> std::convertible_to<int>;
+  { loader.encode(problem, /*evicts_b_first=*/true) } -> std::same_as<cudaError_t>;
+  { loader.arriving_bytes(tile) } -> std::same_as<int>;
+  loader.load(stage, tile, k_tile, rank, full);
+  loader.prefetch_maps(tile);
+  loader.prefetch_a(tile, k_tile, rank);  // these two bring a k-tile as far as L2
+  loader.prefetch_b(tile, k_tile, rank);
+};
+
+// One operand's tile. `MulticastSize` blocks, which are the whole cluster if more than one, need the same tile. Each
+// fetches its share of the lines of every panel and multicasts it to all, so the tile leaves L2 once.
+template <class Layout, int MulticastSize>
+struct TmaLoader {
+  static constexpr int kBoxLines = Layout::kPanelLines / MulticastSize;
+  static_assert(kBoxLines % 8 == 0, "a box starts on a swizzle period");
+  static_assert(kBoxLines <= 256, "TMA's largest box");
+
+  static cudaError_t encode(CUtensorMap& map, const Matrix& operand, Extent extent, int lines = kBoxLines) {
+    if (!operand) return cudaSuccess;
+    const arch::TmaBox box{
+        .rows = lines, .columns = Layout::kLineElements, .rounds_to_tf32 = operand.type == DataType::Float32};
+    if (Layout::kMajor == Major::K) return arch::encode_tensor_map(map, operand, extent, box);
+    return arch::encode_tensor_map(map, operand.transposed(), extent.transposed(), box);
+  }
+
+  // By one thread. `tile` is the batch, first row and first k; `rank` is the block's rank in its cluster.
+  static WARPGEMM_DEVICE void load(arch::SharedAddress to, const CUtensorMap& from, Position tile, int rank,
+                                   arch::Mbarrier barrier, bool evicts_first) {
+    each_box(tile, rank, [&](int offset, Position box) {
+      arch::tma_load<MulticastSize>(to + offset, from, box, barrier, evicts_first);
+    });
+  }
+
+  static WARPGEMM_DEVICE void prefetch(const CUtensorMap& from, Position tile, int rank) {
+    each_box(tile, rank, [&](int /*offset*/, Position box) { arch::tma_prefetch(from, box); });
+  }
+
+ private:
+  template <class Use>
+  static WARPGEMM_DEVICE void each_box(Position tile, int rank, Use use) {
+    const int line = MulticastSize > 1 ? rank * kBoxLines : 0;
+    const Position first = Layout::kMajor == Major::K ? tile : Position{tile.batch, tile.column, tile.row};
+#pragma unroll
+    for (int panel = 0; panel < Layout::kPanels; ++panel) {
+      use(panel * Layout::kPanelBytes + line * Layout::kLineBytes, first.moved(line, panel * Layout::kLineElements));
+    }
+  }
+};
+
+// A's tile. TMA takes six cycles to fill a line with zeros, which makes a nearly empty tile the slowest. So, where it
+// can, the last tile has a box of only its own rows. The others keep what they held, and their results are never
+// stored.
+template <class Layout, class Cluster, int Matrices>
+class RowLoader {
+  using Loader = TmaLoader<Layout, Cluster::kN>;
+  static constexpr bool kShortensEdge = Layout::kMajor == Major::K && Cluster::kM * Cluster::kN == 1;
+
+ public:
+  cudaError_t encode(int matrix, const Matrix& a, Extent extent) {
+    const int edge_rows = kShortensEdge ? extent.rows % Layout::kRows : 0;
+    edge_row_ = extent.rows - edge_rows;
+    edge_bytes_ = edge_rows * Layout::kLineBytes;
+    const cudaError_t error = edge_row_ > 0 ? Loader::encode(maps_[matrix][0], a, extent) : cudaSuccess;
+    if (error != cudaSuccess || edge_rows == 0) return error;
+    return Loader::encode(maps_[matrix][kShortensEdge], a, extent, edge_rows);
+  }
+
+  WARPGEMM_DEVICE int arriving_bytes(Position tile) const { return is_edge(tile) ? edge_bytes_ : Layout::kBytes; }
+  WARPGEMM_DEVICE void prefetch_map(Position tile) const { arch::prefetch_tensor_map(maps_[0][is_edge(tile)]); }
+
+  // `tile` is a position in the output.
+  WARPGEMM_DEVICE void load(arch::SharedAddress to, int matrix, Position tile, int k, int rank,
+                            arch::Mbarrier full) const {
+    Loader::load(to, maps_[matrix][is_edge(tile)], {tile.batch, tile.row, k}, rank, full, false);
+  }
+
+  WARPGEMM_DEVICE void prefetch(int matrix, Position tile, int k, int rank) const {
+    Loader::prefetch(maps_[matrix][is_edge(tile)], {tile.batch, tile.row, k}, rank);
+  }
+
+ private:
+  WARPGEMM_DEVICE bool is_edge(Position tile) const { return kShortensEdge && tile.row == edge_row_; }
+
+  CUtensorMap maps_[Matrices][kShortensEdge ? 2 : 1];
+  int edge_row_, edge_bytes_;
+};
+
+// A stage is A's tile, then B's, `Repeats` times over along K. With two `Weights`, half of B's rows come from b and
+// half from b2, so that one thread holds both accumulators of an output. With one, the k-tiles run through the K of a
+// and b, and then through that of a2 and b2.
+template <class LayoutA, class LayoutB, int Repeats, class Cluster, int Weights>
+class DenseStageLoader {
+  using PartB = OperandLayout<LayoutB::kRows / Weights, LayoutB::kMajor, LayoutB::kElementBytes>;
+  using LoaderB = TmaLoader<PartB, Cluster::kM>;
+
+ public:
+  static constexpr int kRepeatBytes = LayoutA::kBytes + LayoutB::kBytes;
+  static constexpr int kBytes = Repeats * kRepeatBytes, kTileK = Repeats * LayoutA::kTileK;
+
+  cudaError_t encode(const Problem& problem, bool evicts_b_first) {
+    segment_k_tiles_ = ceil_div(problem.k, kTileK);
+    if (segment_k_tiles_ == 0) return cudaSuccess;  // and the operands' addresses and strides may be anything
+    evicts_b_first_ = evicts_b_first;
+    const Matrix* const segments[2][2] = {{&problem.a, &problem.b}, {&problem.a2, &problem.b2}};
+    for (int segment = 0; segment < 2; ++segment) {
+      cudaError_t error = LoaderB::encode(b_[segment], *segments[segment][1], problem.b_extent());
+      if (error == cudaSuccess) error = a_.encode(segment, *segments[segment][0], problem.a_extent());
+      if (error != cudaSuccess) return error;
+    }
+    return cudaSuccess;
+  }
+
+  WARPGEMM_DEVICE int arriving_bytes(Position tile) const {
+    return Repeats * (a_.arriving_bytes(tile) + LayoutB::kBytes);
+  }
+
+  WARPGEMM_DEVICE void prefetch_maps(Position tile) const {
+    a_.prefetch_map(tile);
+    arch::prefetch_tensor_map(b_[0]);
+  }
+
+  WARPGEMM_DEVICE void load(arch::SharedAddress stage, Position tile, int k_tile, int rank, arch::Mbarrier full) const {
+    each_repeat(k_tile, [&](int repeat, int segment, int k) {
+      const arch::SharedAddress a = stage + repeat * kRepeatBytes;
+      a_.load(a, segment, tile, k, rank, full);
+#pragma unroll
+      for (int part = 0; part < Weights; ++part) {
+        LoaderB::load(a + LayoutA::kBytes + part * PartB::kBytes, b_[segment + part], {tile.batch, tile.column, k},
+                      rank, full, evicts_b_first_);
+      }
+    });
+  }
+
+  WARPGEMM_DEVICE void prefetch_a(Position tile, int k_tile, int rank) const {
+    each_repeat(k_tile, [&](int /*repeat*/, int segment, int k) { a_.prefetch(segment, tile, k, rank); });
+  }
+
+  WARPGEMM_DEVICE void prefetch_b(Position tile, int k_tile, int rank) const {
+    each_repeat(k_tile, [&](int /*repeat*/, int segment, int k) {
+#pragma unroll
+      for (int part = 0; part < Weights; ++part)
+        LoaderB::prefetch(b_[segment + part], {tile.batch, tile.column, k}, rank);
+    });
+  }
+
+ private:
+  template <class Use>
+  WARPGEMM_DEVICE void each_repeat(int k_tile, Use use) const {
+    const int segment = Weights == 1 && k_tile >= segment_k_tiles_ ? 1 : 0;
+#pragma unroll
+    for (int repeat = 0; repeat < Repeats; ++repeat)
+      use(repeat, segment, (k_tile - segment * segment_k_tiles_) * kTileK + repeat * LayoutA::kTileK);
+  }
+
+  RowLoader<LayoutA, Cluster, 2> a_;
+  CUtensorMap b_[2];
+  int segment_k_tiles_;
+  bool evicts_b_first_;
+};
+
+// The same for a packed B: `Repeats` tiles of A, then B's one. Each block fetches all of its metadata itself.
+template <class LayoutA, class LayoutB, int Repeats, class Cluster>
+class PackedStageLoader {
+  static constexpr bool kHasMetadata = LayoutB::kWordBytes > 0;
+  using LoaderB = TmaLoader<typename LayoutB::Values, Cluster::kM>;
+
+ public:
+  static constexpr int kBytes = Repeats * LayoutA::kBytes + LayoutB::kBytes, kTileK = LayoutB::kTileK;
+  static_assert(LayoutB::kPacking != Packing::Int4 || kTileK % packed::kLargestGroup == 0);
+
+  cudaError_t encode(const Problem& problem, bool evicts_b_first) {
+    if (problem.k == 0) return cudaSuccess;
+    evicts_b_first_ = evicts_b_first;
+    if (const cudaError_t error = a_.encode(0, problem.a, problem.a_extent())) return error;
+    if (const cudaError_t error = LoaderB::encode(values_, problem.b, problem.b_extent())) return error;
+    groups_ = kHasMetadata ? kTileK / problem.group : 0;
+    if (!kHasMetadata) return cudaSuccess;
+    return arch::encode_tensor_map(metadata_, problem.metadata, problem.metadata_extent(),
+                                   {.rows = groups_, .columns = LayoutB::kRows, .is_swizzled = false});
+  }
+
+  WARPGEMM_DEVICE int arriving_bytes(Position tile) const {
+    return Repeats * a_.arriving_bytes(tile) + LayoutB::word_offset(0, groups_);
+  }
+
+  WARPGEMM_DEVICE void prefetch_maps(Position tile) const {
+    a_.prefetch_map(tile);
+    arch::prefetch_tensor_map(values_);
+    if (kHasMetadata) arch::prefetch_tensor_map(metadata_);
+  }
+
+  WARPGEMM_DEVICE void load(arch::SharedAddress stage, Position tile, int k_tile, int rank, arch::Mbarrier full) const {
+    const arch::SharedAddress b = stage + Repeats * LayoutA::kBytes;
+    LoaderB::load(b, values_, values_box(tile, k_tile), rank, full, evicts_b_first_);
+    if (kHasMetadata)
+      arch::tma_load(b + LayoutB::word_offset(0, 0), metadata_, metadata_box(tile, k_tile), full, evicts_b_first_);
+#pragma unroll
+    for (int repeat = 0; repeat < Repeats; ++repeat)
+      a_.load(stage + repeat * LayoutA::kBytes, 0, tile, k_tile * kTileK + repeat * LayoutA::kTileK, rank, full);
+  }
+
+  WARPGEMM_DEVICE void prefetch_a(Position tile, int k_tile, int rank) const {
+#pragma unroll
+    for (int k = 0; k < kTileK; k += LayoutA::kTileK) a_.prefetch(0, tile, k_tile * kTileK + k, rank);
+  }
+
+  WARPGEMM_DEVICE void prefetch_b(Position tile, int k_tile, int rank) const {
+    LoaderB::prefetch(values_, values_box(tile, k_tile), rank);
+    if (kHasMetadata) arch::tma_prefetch(metadata_, metadata_box(tile, k_tile));
+  }
+
+ private:
+  static WARPGEMM_DEVICE Position values_box(Position tile, int k_tile) {
+    return {tile.batch, tile.column, k_tile * LayoutB::Values::kTileK};
+  }
+  WARPGEMM_DEVICE Position metadata_box(Position tile, int k_tile) const { return {0, k_tile * groups_, tile.column}; }
+
+  RowLoader<LayoutA, Cluster, 1> a_;
+  CUtensorMap values_, metadata_;
+  int groups_;  // in a k-tile
+  bool evicts_b_first_;
+};
+
+}  // namespace warpgemm::mainloop

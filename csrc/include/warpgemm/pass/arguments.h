@@ -1,0 +1,46 @@
+// The arguments of the passes: the kernels that move and transform data without multiplying matrices.
+#pragma once
+
+#include "warpgemm/core/problem.h"
+
+namespace warpgemm::pass {
+
+// An accumulator that is already in memory, for an epilogue to be applied to.
+struct StoredAccumulator {
+  Extent extent;         // for epilogue::Store, the batch is the parts of a split-K workspace; otherwise it is 1
+  Matrix first, second;  // the second is for an epilogue that takes two
+};
+
+// A packed or scaled weight, and its dense form of n x k.
+struct Unpacking {
+  Problem weight;  // of which n, k, b and the packing are used
+  Matrix scales;   // fp32, 1 x n; for a weight that has no metadata
+  Matrix dense;
+  bool compresses = false;  // for a sparse weight: writes its values instead, from the positions that it keeps
+};
+
+// Of an 8-bit type, as quantization uses it.
+WARPGEMM_HOST_DEVICE constexpr float largest_value(DataType type) {
+  if (type == DataType::Int8) return 127;
+  return type == DataType::Float8E4M3 ? 448 : 57344;
+}
+
+// quantized = values / scales, rounded, where each row's scale takes its largest magnitude to the type's.
+struct RowQuantization {
+  int rows = 0, columns = 0;
+  Matrix values, quantized;
+  Matrix scales;  // fp32, rows x 1
+};
+
+// The backward pass of a bias and an activation, over `rows` x `columns` of one matrix:
+//   gradient = activation'(preactivation) * grad_output;  bias_gradient = the sum of gradient's rows.
+struct BiasActivationBackward {
+  int rows = 0, columns = 0;
+  DataType type = DataType::Float16;  // of everything but `grad_output`, which may be fp32 beside a 16-bit type
+  Matrix grad_output;
+  Matrix preactivation;            // unused without an activation
+  Matrix gradient, bias_gradient;  // each optional
+  Activation activation = Activation::None;
+};
+
+}  // namespace warpgemm::pass

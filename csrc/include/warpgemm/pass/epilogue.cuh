@@ -1,0 +1,98 @@
+// Applies an epilogue to an accumulator that is already in memory. That ends a workspace split-K, and serves the types
+// and GPUs for which no product has the epilogue.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "warpgemm/epilogue/linear.h"
+#include "warpgemm/epilogue/tile.cuh"
+#include "warpgemm/pass/arguments.h"
+#include "warpgemm/pass/strided_grid.cuh"
+#include "warpgemm/pass/vector.cuh"
+
+namespace warpgemm::pass {
+
+// A subtile is one thread's vector of a row. It takes neither reductions nor operands of Precision::Either.
+template <class Element>
+struct VectorIo {
+  using Result = Element;
+
+  struct Fragment {
+    static constexpr int kValues = kVectorElements;
+    AccOf<Element> values[kValues];
+  };
+
+  template <class Operand>
+    requires(Operand::kPrecision != epilogue::Precision::Either)
+  using VectorOf =
+      Vector<std::conditional_t<Operand::kPrecision == epilogue::Precision::Result, Element, AccOf<Element>>>;
+
+  Position at;
+  int columns;
+
+  template <class Operand>
+  WARPGEMM_DEVICE void read(const Operand& operand, int /*index*/, auto use) const {
+    const auto vector = VectorOf<Operand>::load(operand, at, columns);
+#pragma unroll
+    for (int i = 0; i < kVectorElements; ++i) use(i, widen(vector.elements[i]));
+  }
+
+  template <class Operand>
+  WARPGEMM_DEVICE void write(const Operand& operand, int /*index*/, const Fragment& fragment) const {
+    VectorOf<Operand> vector;
+#pragma unroll
+    for (int i = 0; i < kVectorElements; ++i) assign(vector.elements[i], fragment.values[i]);
+    vector.store(operand, at, columns);
+  }
+};
+
+// `Element` is the type of the results, and `Stored` that of the accumulator in memory.
+template <class Element, class Stored, epilogue::Epilogue Epilogue>
+struct EpiloguePass : StridedGrid {
+  static constexpr int kMinBlocks = sizeof(Element) == 8 ? 1 : 2;
+
+  struct Params {
+    StoredAccumulator acc;
+    Epilogue epilogue;
+  };
+
+  static cudaError_t launch(const StoredAccumulator& acc, const Epilogue& epilogue, const kernel::Queue& queue) {
+    return kernel::launch<EpiloguePass>({acc, epilogue}, grid_for(vectors(acc.extent)), queue);
+  }
+
+  static WARPGEMM_DEVICE void run(const Params& params, char* /*shared*/) {
+    arch::pdl_wait();
+    const Extent extent = params.acc.extent;
+    const int per_row = ceil_div(extent.columns, kVectorElements);
+    for (std::int64_t i = first_item(); i < vectors(extent); i += item_stride()) {
+      Io io{{0, static_cast<int>(i / per_row), static_cast<int>(i % per_row) * kVectorElements}, extent.columns};
+      epilogue::LoopedTile<Io, Epilogue::kAccumulators> tile(0, io);
+      tile.fragments[0] = total(params.acc.first, extent, io.at);
+      if constexpr (Epilogue::kAccumulators == 2) tile.fragments[1] = total(params.acc.second, extent, io.at);
+      params.epilogue.apply(tile);
+    }
+  }
+
+ private:
+  using Io = VectorIo<Element>;
+
+  static WARPGEMM_HOST_DEVICE std::int64_t vectors(Extent extent) {
+    return std::int64_t{extent.rows} * ceil_div(extent.columns, kVectorElements);
+  }
+
+  // Only the pass of a plain Store is built with the loop, which would keep other passes' loads from overlapping.
+  static WARPGEMM_DEVICE typename Io::Fragment total(const Matrix& parts, Extent extent, Position at) {
+    typename Io::Fragment total{};
+#pragma unroll 4
+    for (int part = 0; part < (std::is_same_v<Epilogue, epilogue::Store> ? extent.batch : 1); ++part) {
+      const auto vector = Vector<Stored>::load(parts, {part, at.row, at.column}, extent.columns);
+#pragma unroll
+      for (int i = 0; i < kVectorElements; ++i)
+        total.values[i] = part == 0 ? widen(vector.elements[i]) : total.values[i] + widen(vector.elements[i]);
+    }
+    return total;
+  }
+};
+
+}  // namespace warpgemm::pass

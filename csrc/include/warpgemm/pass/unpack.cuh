@@ -1,0 +1,119 @@
+// Writes a packed or scaled weight out dense, for a product that no kernel takes packed: above all the input's
+// gradient, which runs along the weight's other dimension. It also compresses a dense gradient to the positions that a
+// sparse weight keeps.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include <cstdint>
+
+#include "warpgemm/arch/control.cuh"
+#include "warpgemm/pass/arguments.h"
+#include "warpgemm/pass/strided_grid.cuh"
+#include "warpgemm/pass/vector.cuh"
+
+namespace warpgemm::pass {
+
+// A thread takes one vector of a dense row at a time.
+template <class Element>
+struct UnpackKernel : StridedGrid {
+  using Params = Unpacking;
+  static constexpr int kMinBlocks = 2;
+
+  static cudaError_t launch(const Unpacking& args, const kernel::Queue& queue) {
+    return kernel::launch<UnpackKernel>(args, grid_for(std::int64_t{args.weight.n} * per_row(args)), queue);
+  }
+
+  static WARPGEMM_DEVICE void run(const Unpacking& args, char* /*shared*/) {
+    arch::pdl_wait();
+    const Problem& weight = args.weight;
+    const int vectors = per_row(args);
+    const std::int64_t count = std::int64_t{weight.n} * vectors;
+    for (std::int64_t i = first_item(); i < count; i += item_stride()) {
+      const Position at{0, static_cast<int>(i / vectors), static_cast<int>(i % vectors) * kVectorElements};
+      if (args.compresses) {
+        compress(weight, at, Dense::load(args.dense, at, weight.k));
+      } else if (weight.packing == Packing::Sparse) {
+        spread(weight, at).store(args.dense, at, weight.k);
+      } else {
+        (weight.packing == Packing::Int4 ? of_int4(weight, at) : of_bytes(weight, args.scales, at))
+            .store(args.dense, at, weight.k);
+      }
+    }
+  }
+
+ private:
+  using Dense = Vector<Element>;
+  static constexpr int kKept = kVectorElements / 2;
+
+  // Compressing writes the padding too.
+  static WARPGEMM_HOST_DEVICE int per_row(const Unpacking& args) {
+    const int k = args.weight.k;
+    return args.compresses ? packed::value_count(Packing::Sparse, k) / kKept : ceil_div(k, kVectorElements);
+  }
+
+  // One byte describes the two groups of a vector.
+  static WARPGEMM_DEVICE unsigned indices(const Problem& weight, Position at) {
+    const auto* word = weight.metadata.at<std::uint64_t>({0, at.column / packed::kSparseGroup, at.row});
+    return reinterpret_cast<const std::uint8_t*>(word)[at.column % packed::kSparseGroup / kVectorElements];
+  }
+
+  // Calls `use(value, column, whether it belongs there)` for each kept value and each column of its group: registers
+  // cannot be indexed at run time.
+  template <class Use>
+  static WARPGEMM_DEVICE void each_kept(const Problem& weight, Position at, Use use) {
+    const unsigned bits = indices(weight, at);
+#pragma unroll
+    for (int kept = 0; kept < kKept; ++kept) {
+      Element& value = *weight.b.at<Element>({0, at.row, at.column / 2 + kept});
+#pragma unroll
+      for (int index = 0; index < 4; ++index) use(value, kept / 2 * 4 + index, (bits >> 2 * kept & 3) == index);
+    }
+  }
+
+  static WARPGEMM_DEVICE Dense spread(const Problem& weight, Position at) {
+    Dense dense{};
+    each_kept(weight, at, [&](Element value, int column, bool is_it) {
+      dense.elements[column] = is_it ? value : dense.elements[column];
+    });
+    return dense;
+  }
+
+  static WARPGEMM_DEVICE void compress(const Problem& weight, Position at, const Dense& dense) {
+    each_kept(weight, at, [&](Element& value, int column, bool is_it) {
+      if (is_it) value = dense.elements[column];
+    });
+  }
+
+  // The scale is first rounded to the element's type, as the product's kernels round it.
+  static WARPGEMM_DEVICE Dense of_int4(const Problem& weight, Position at) {
+    const auto word = *weight.metadata.at<std::uint32_t>({0, at.column >> packed::group_bits(weight.group), at.row});
+    Element scale;
+    assign(scale, __uint_as_float(word & ~packed::kZeroPointMask));
+    const auto zero = static_cast<int>(word & packed::kZeroPointMask);
+    const int j = at.column % 32 / kVectorElements;
+    Dense dense;
+#pragma unroll
+    for (int i = 0; i < kVectorElements; ++i) {
+      const int byte = *weight.b.at<std::uint8_t>({0, at.row, at.column / 32 * 16 + 2 * i + j / 2});
+      assign(dense.elements[i], ((byte >> j % 2 * 4 & 15) - zero) * widen(scale));
+    }
+    return dense;
+  }
+
+  static WARPGEMM_DEVICE Dense of_bytes(const Problem& weight, const Matrix& scales, Position at) {
+    const auto bytes = Vector<std::int8_t>::load(weight.b, at, weight.k);
+    const AccOf<Element> scale = *scales.at<float>({0, 0, at.row});
+    Dense dense;
+#pragma unroll
+    for (int i = 0; i < kVectorElements; ++i) {
+      const float value = weight.b.type == DataType::Int8
+                              ? bytes.elements[i]
+                              : widen(Float16(__nv_cvt_fp8_to_halfraw(bytes.elements[i], __NV_E4M3)));
+      assign(dense.elements[i], value * scale);
+    }
+    return dense;
+  }
+};
+
+}  // namespace warpgemm::pass

@@ -1,0 +1,62 @@
+// Eight consecutive elements of a matrix's row, the unit of the element-wise kernels.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "warpgemm/core/element.cuh"
+#include "warpgemm/core/matrix.h"
+
+namespace warpgemm::pass {
+
+inline constexpr int kVectorElements = 8;
+
+// Moved in wide accesses where the row allows, else one by one.
+template <class Element>
+struct alignas(sizeof(Element) == 1 ? kVectorElements : kVectorBytes) Vector {
+  Element elements[kVectorElements];
+
+  // Elements from `columns` on are zero.
+  static WARPGEMM_DEVICE Vector load(const Matrix& matrix, Position at, int columns) {
+    if (is_whole(matrix, at, columns)) return load_whole(matrix, at);
+    const Element* from = matrix.at<Element>(at);
+    Vector vector;
+#pragma unroll
+    for (int i = 0; i < kVectorElements; ++i) {
+      vector.elements[i] = at.column + i < columns ? from[i * matrix.column_stride] : Element{};
+    }
+    return vector;
+  }
+
+  // Whether the vector there lies inside the row, and can be moved in wide accesses.
+  static WARPGEMM_DEVICE bool is_whole(const Matrix& matrix, Position at, int columns) {
+    return matrix.column_stride == 1 && at.column + kVectorElements <= columns &&
+           reinterpret_cast<std::uintptr_t>(matrix.at<Element>(at)) % alignof(Words) == 0;
+  }
+
+  static WARPGEMM_DEVICE Vector load_whole(const Matrix& matrix, Position at) {
+    const Words words = *reinterpret_cast<const Words*>(matrix.at<Element>(at));
+    return reinterpret_cast<const Vector&>(words);
+  }
+
+  // Elements from `columns` on are dropped.
+  WARPGEMM_DEVICE void store(const Matrix& matrix, Position at, int columns) const {
+    Element* to = matrix.at<Element>(at);
+    if (is_whole(matrix, at, columns)) {
+      *reinterpret_cast<Words*>(to) = *reinterpret_cast<const Words*>(this);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kVectorElements; ++i) {
+      if (at.column + i < columns) to[i * matrix.column_stride] = elements[i];
+    }
+  }
+
+ private:
+  // The 16-bit types have copy constructors, which would move them one by one.
+  struct Words {
+    std::conditional_t<sizeof(Element) == 1, uint2, uint4[(sizeof(Element) + 1) / 2]> words;
+  };
+};
+
+}  // namespace warpgemm::pass

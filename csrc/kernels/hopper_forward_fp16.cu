@@ -1,4 +1,0 @@
-// Instantiates one group of the table's rows.
-#include "kernels/hopper_rows.cuh"
-
-void warpgemm::kernels::add_hopper_forward_fp16(Rows& rows) { add_hopper_forward<Float16>(rows); }

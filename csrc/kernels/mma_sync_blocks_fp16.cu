@@ -1,5 +1,0 @@
-// Instantiates one group of the table's rows.
-#include "kernels/multistage_rows.cuh"
-#include "kernels/rows.h"
-
-void warpgemm::kernels::add_mma_sync_blocks_fp16(Rows& rows) { add_mma_sync_blocks<Float16>(rows); }

@@ -1,0 +1,100 @@
+// Instantiates the kernels that do not multiply.
+#include "kernels/passes.h"
+#include "warpgemm/epilogue/activation_backward.h"
+#include "warpgemm/epilogue/gated.h"
+#include "warpgemm/pass/bias_activation_backward.cuh"
+#include "warpgemm/pass/epilogue.cuh"
+#include "warpgemm/pass/quantize.cuh"
+#include "warpgemm/pass/realign.cuh"
+#include "warpgemm/pass/unpack.cuh"
+
+namespace warpgemm::kernels {
+namespace {
+
+using kernel::Queue;
+
+// Calls `use` with a value of the float type that `type` names.
+auto with_float_type(DataType type, auto use) {
+  switch (type) {
+    case DataType::Float16: return use(Float16());
+    case DataType::BFloat16: return use(BFloat16());
+    case DataType::Float32: return use(float());
+    default: return use(double());
+  }
+}
+
+auto with_kernel(const pass::BiasActivationBackward& args, auto use) {
+  return with_float_type(args.type, [&]<class Element>(Element) {
+    return args.grad_output.type == args.type ? use(pass::BiasActivationBackwardKernel<Element, Element>())
+                                              : use(pass::BiasActivationBackwardKernel<Element, AccOf<Element>>());
+  });
+}
+
+// It takes the fewest threads that hold a row.
+template <class Element>
+cudaError_t quantize(const pass::RowQuantization& args, const Queue& queue) {
+  using Short = pass::QuantizeKernel<Element, kWarpSize>;
+  using Middle = pass::QuantizeKernel<Element, 128>;
+  if (args.columns <= Short::kHeldColumns) return Short::launch(args, queue);
+  if (args.columns <= Middle::kHeldColumns) return Middle::launch(args, queue);
+  return pass::QuantizeKernel<Element, 512>::launch(args, queue);
+}
+
+// Whether the pass of this epilogue reads its accumulator already rounded to the type of the results.
+template <class Epilogue>
+constexpr bool kReadsRounded = false;
+template <bool IsGated>
+constexpr bool kReadsRounded<epilogue::ActivationBackward<IsGated>> = true;
+
+}  // namespace
+
+template <class Epilogue>
+cudaError_t launch(const pass::StoredAccumulator& acc, const Epilogue& epilogue, DataType results, const Queue& queue) {
+  return with_float_type(results, [&]<class Element>(Element) {
+    using Stored = std::conditional_t<kReadsRounded<Epilogue>, Element, AccOf<Element>>;
+    return pass::EpiloguePass<Element, Stored, Epilogue>::launch(acc, epilogue, queue);
+  });
+}
+
+template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::Store&, DataType, const Queue&);
+template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::Gated&, DataType, const Queue&);
+template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::ActivationBackward<false>&, DataType,
+                            const Queue&);
+template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::ActivationBackward<true>&, DataType,
+                            const Queue&);
+
+std::int64_t scratch_bytes(const pass::BiasActivationBackward& args) {
+  return with_kernel(args, [&]<class Kernel>(Kernel) -> std::int64_t {
+    return Kernel::scratch_size(args) * sizeof(typename Kernel::Acc);
+  });
+}
+
+cudaError_t launch(const pass::BiasActivationBackward& args, void* scratch, const Queue& queue) {
+  return with_kernel(args, [&]<class Kernel>(Kernel) {
+    return Kernel::launch(args, static_cast<typename Kernel::Acc*>(scratch), queue);
+  });
+}
+
+cudaError_t launch(const pass::Unpacking& args, const Queue& queue) {
+  return with_float_type(args.dense.type,
+                         [&]<class Element>(Element) { return pass::UnpackKernel<Element>::launch(args, queue); });
+}
+
+cudaError_t launch(const pass::RowQuantization& args, const Queue& queue) {
+  switch (args.values.type) {
+    case DataType::Float16: return quantize<Float16>(args, queue);
+    case DataType::BFloat16: return quantize<BFloat16>(args, queue);
+    default: return quantize<float>(args, queue);
+  }
+}
+
+cudaError_t realign(const Matrix& from, const Matrix& to, Extent extent, const Queue& queue) {
+  switch (size_of(from.type)) {
+    case 1: return pass::Realign<std::uint8_t>::launch(from, to, extent, queue);
+    case 2: return pass::Realign<std::uint16_t>::launch(from, to, extent, queue);
+    case 4: return pass::Realign<std::uint32_t>::launch(from, to, extent, queue);
+    default: return pass::Realign<std::uint64_t>::launch(from, to, extent, queue);
+  }
+}
+
+}  // namespace warpgemm::kernels

@@ -1,0 +1,25 @@
+// Launches the passes, with the element types that their arguments name.
+#pragma once
+
+#include <cstdint>
+
+#include "warpgemm/kernel/queue.h"
+#include "warpgemm/pass/arguments.h"
+
+namespace warpgemm::kernels {
+
+// For the epilogues that passes.cu lists.
+template <class Epilogue>
+cudaError_t launch(const pass::StoredAccumulator& acc, const Epilogue& epilogue, DataType results,
+                   const kernel::Queue& queue);
+
+cudaError_t launch(const pass::Unpacking& args, const kernel::Queue& queue);
+cudaError_t launch(const pass::RowQuantization& args, const kernel::Queue& queue);
+
+// `scratch` holds scratch_bytes(args).
+std::int64_t scratch_bytes(const pass::BiasActivationBackward& args);
+cudaError_t launch(const pass::BiasActivationBackward& args, void* scratch, const kernel::Queue& queue);
+
+cudaError_t realign(const Matrix& from, const Matrix& to, Extent extent, const kernel::Queue& queue);
+
+}  // namespace warpgemm::kernels

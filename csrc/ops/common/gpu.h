@@ -1,0 +1,50 @@
+// The GPU that an op runs on: plans its products, allocates from PyTorch, and launches on the current stream.
+#pragma once
+
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include "kernels/table.h"
+#include "ops/common/folding.h"
+#include "warpgemm/epilogue/linear.h"
+#include "warpgemm/plan/planner.h"
+
+namespace warpgemm::ops {
+
+// Makes the tensor's device current while it lives.
+class Gpu {
+ public:
+  explicit Gpu(const Tensor& operand);
+
+  [[nodiscard]] const plan::Machine& machine() const { return machine_; }
+  [[nodiscard]] bool has_code() const { return loaded_.has_value(); }
+
+  // The tensor is empty unless `is_wanted`.
+  [[nodiscard]] Tensor allocate(c10::IntArrayRef sizes, at::ScalarType dtype, bool is_wanted = true) const;
+
+  // Raises if there are too many tiles to number, or if the request is refused and the caller has no alternative.
+  [[nodiscard]] plan::Plan plan(const Problem& problem, const plan::EpilogueSummary& epilogue, plan::Request request,
+                                bool has_alternative) const;
+
+  // Launches a product, with whatever copies before it and passes after it the plan needs. `epilogue` points to the
+  // epilogue that the plan was made for.
+  void launch(const plan::Plan& plan, Problem problem, const void* epilogue) const;
+
+  // Launches one of the passes of kernels/passes.h.
+  void launch_pass(const auto&... arguments) const { C10_CUDA_CHECK(kernels::launch(arguments..., queue())); }
+  void launch_pass(const pass::BiasActivationBackward& arguments) const;
+
+ private:
+  [[nodiscard]] kernel::Queue queue() const;
+  [[nodiscard]] Tensor realign(Matrix& operand, Extent extent, Major major) const;
+  void launch_with_workspace(const plan::Plan& plan, const Problem& problem, const epilogue::Linear<>& epilogue) const;
+
+  c10::cuda::CUDAGuard guard_;
+  plan::Machine machine_;
+  std::optional<plan::Target> loaded_;
+};
+
+// Adds PyTorch's settings for TF32 and split-K to a request. As for cuBLAS, they are read when the product runs.
+plan::Request with_pytorch_settings(plan::Request request, DataType type);
+
+}  // namespace warpgemm::ops

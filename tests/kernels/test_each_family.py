@@ -1,0 +1,78 @@
+"""A short run of each family of kernels, and of each pass between products. `make sanitize` runs this file."""
+
+import re
+from contextlib import nullcontext
+
+import pytest
+import torch
+from support.blocks import GATED_MLP, MLP
+from support.kernel_runner import each_kernel, kernel_params
+from support.oracle import among_nans, assert_linear, assert_within, expect, layer, relative_error
+from support.packed import SCHEMES, exact_weight, packed_layer
+from support.table import check_kernel
+
+import warpgemm as wg
+from warpgemm import _C
+
+pytestmark = pytest.mark.gpu
+
+
+def family_of(kernel):
+    """Kernels that differ only in their tile, or in which 16-bit type they take, share their code."""
+    return re.sub("fp16|bf16", "half", re.sub(r"\d+x\d+", "tile", kernel.name, count=1)), kernel.is_lean
+
+
+MEMBERS = {family_of(kernel): kernel.name for kernel in _C._kernels()}.values()
+
+
+def products():
+    for member in kernel_params(lambda kernel: kernel.name in MEMBERS):
+        kernel = _C._kernels()[member.values[0]]
+        for edges in ("aligned",) if kernel.is_lean else ("aligned", "unaligned"):
+            is_staged = edges == "aligned" or kernel.epilogue.endswith("backward")
+            by_tma = is_staged and kernel.instruction.startswith("wgmma") and kernel.results in ("fp16", "bf16")
+            marks = [*member.marks, *[pytest.mark.stores_by_tma] * by_tma]
+            yield pytest.param(*member.values, edges == "aligned", id=f"{member.id}-{edges}", marks=marks)
+
+
+@pytest.mark.parametrize(("index", "is_aligned"), list(products()))
+def test_a_product(index, is_aligned):
+    with wg.leave_sms_free(torch.cuda.get_device_properties().multi_processor_count - 4):  # a block takes several tiles
+        check_kernel(index, is_aligned)
+    if _C._kernels()[index].can_split_in_cluster:
+        check_kernel(index, is_aligned, split=3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_realigning_and_an_epilogues_gradient(dtype):
+    x, weight, bias, _ = (among_nans(tensor, offset=1) for tensor in layer(700, 1030, 515, "cuda", dtype))
+    y = wg.linear(x, weight, bias.requires_grad_(), activation="relu")
+    assert_linear(y, x, weight, bias, activation="relu")
+    y.sum().backward()
+    assert relative_error(bias.grad, (y > 0).sum(0).double()) < 0.006
+
+
+@each_kernel(lambda kernel: kernel.name in MEMBERS and kernel.can_split_in_workspace and kernel.dtype != "int8")
+def test_row_sums_and_a_split_k_workspace(run):
+    run.split_k = {"workspace_splits": 3}
+    a, b = run.operands(70, 40, 1100)
+    y, sums = run.gemm(a, b, "_gemm_summing")
+    assert_within(y, run.expect(a, b))
+    assert_within(sums, expect(a, a.new_ones(1100)))
+
+
+@pytest.mark.parametrize("block", [MLP, GATED_MLP], ids=lambda block: block.name)
+def test_a_blocks_passes(block):
+    tensors = block.tensors(70, 131, 77, "cuda", torch.float32)
+    x = tensors["x"].requires_grad_()
+    ours, theirs = (torch.autograd.grad(form(**tensors).sum(), x)[0] for form in (block.ours, block.eager))
+    assert relative_error(ours, theirs.double()) < 1e-5
+
+
+@pytest.mark.parametrize("k", [77, 2056, 9000], ids=["a warp for a row", "four warps", "a block"])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_quantizing_and_unpacking(scheme, k):
+    packed, (x, *_) = packed_layer(scheme, 24, k, "cuda"), layer(5, 24, k, "cuda")
+    with wg.use_arch(wg.Arch.Sm89) if torch.cuda.get_device_capability() == (9, 0) else nullcontext():  # without TMA
+        packed(x.requires_grad_()).sum().backward()
+    assert relative_error(x.grad, exact_weight(packed).sum(0).expand_as(x)) < 0.006

@@ -1,0 +1,78 @@
+"""What the README, the guide and the API page show is what the package does."""
+
+import inspect
+import operator
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import warpgemm as wg
+
+ROOT = Path(__file__).parents[2]
+OPS = ["linear", "gemm", "gated_linear", "mlp", "gated_mlp", "sparse_linear", "scaled_linear", "quantize_rows"]
+OTHERS = ["convert", "report", "revert", "leave_sms_free", "prune", "compress", "decompress", "SparseWeight"]
+MODULES = ["FusedLinear", "MLP", "GatedMLP", "SparseLinear", "QuantizedLinear"]
+CLASS_METHODS = ["SparseLinear.from_linear", "QuantizedLinear.from_linear", "QuantizedLinear.from_quantized"]
+
+
+def read(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def examples(text, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+GUIDE = read("docs/guide.md")
+SET_UP, *GUIDE_EXAMPLES = examples(GUIDE)
+
+
+def heading_above(example):
+    return re.findall(r"^##+ (.*)", GUIDE[: GUIDE.index(example)], re.MULTILINE)[-1]
+
+
+@pytest.mark.parametrize("example", GUIDE_EXAMPLES, ids=heading_above)
+def test_each_example_of_the_guide_runs_after_the_first(example, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    torch.compiler.reset()
+    assert "assert" in example
+    exec(SET_UP + example, {"__name__": "guide"})
+    if "print(" in example:
+        assert capsys.readouterr().out in examples(GUIDE, "text")
+
+
+@pytest.mark.parametrize("number", range(1, len(examples(read("docs/compression.md")))))
+def test_each_example_of_compression_runs_after_the_first(number, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = examples(read("docs/compression.md"))
+    assert "assert" in page[number]
+    exec(page[0] + page[number], {})
+
+
+def test_the_guide_names_the_versions_that_are_tested():
+    pins = dict(re.findall(r"^(\w+)==(\S+)$", read("requirements/test.txt"), re.MULTILINE))
+    for package in ("transformers", "timm", "peft", "accelerate"):
+        assert f"{package} {pins[package]}" in " ".join(GUIDE.split())
+
+
+def test_the_readme_example_runs(device, capsys):
+    (example,) = examples(read("README.md"))
+    names = {}
+    exec(example.replace(".cuda()", f".to({device!r})"), names)
+    assert names["y"].shape == (4096, 768)
+    assert ("ATen runs" in capsys.readouterr().out) == (device == "cpu")
+
+
+@pytest.mark.parametrize("name", OPS + OTHERS + MODULES + CLASS_METHODS)
+def test_the_api_page_has_each_signature(name):
+    signature = inspect.signature(operator.attrgetter(name)(wg))
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
+    assert f"`{name}{bare}`" in read("docs/api.md")
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_the_api_page_has_each_schema(name):
+    page = " ".join(read("docs/api.md").split())
+    assert str(getattr(torch.ops.warpgemm, name).default._schema) in page

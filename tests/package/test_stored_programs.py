@@ -1,0 +1,54 @@
+"""Programs that a release has exported. The files are never made anew: later releases must read them as they are."""
+
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.export.passes
+
+import warpgemm as wg
+from warpgemm import _converted
+from warpgemm._packed import weight
+
+STORED = Path(__file__).parents[1] / "stored"
+LAYERS = [
+    "Linear",
+    "FusedLinear",
+    "MLP",
+    "GatedMLP",
+    "converted",
+    "sparse",
+    "int8_weight",
+    "int4_weight",
+    "int8",
+    "fp8",
+    "functions",
+]
+
+
+@pytest.mark.parametrize("form", ["public", "decomposed"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_program_of_format_1_gives_the_results_that_it_gave(device, layer, form):
+    program = torch.export.load(STORED / "programs_v1" / f"{layer}.{form}.pt2")
+    assert ("warpgemm._" if form == "decomposed" else "warpgemm.") in str(program.graph)
+    stored = safetensors.torch.load_file(STORED / "programs_v1" / "results.safetensors", device=device)
+    module = torch.export.passes.move_to_device_pass(program, device).module()
+    tolerance = 2e-3 if device == "cuda" else 1e-5  # fp8's tensor cores keep fewer bits
+    torch.testing.assert_close(module(stored["x"]), stored[layer], rtol=tolerance, atol=tolerance)
+
+
+def test_a_later_format_still_accepts_every_earlier_one(monkeypatch):
+    monkeypatch.setattr(weight, "FORMAT_VERSION", 3)
+    monkeypatch.setattr(_converted, "_PICKLE_VERSION", 3)
+    assert [weight.version_fault(version) is None for version in (None, 0, 1, 2, 3, 4)] == [
+        False,
+        False,
+        True,
+        True,
+        True,
+        False,
+    ]
+    assert isinstance(_converted.blank(1, wg.MLP, False), wg.MLP)
+    with pytest.raises(ValueError, match="pickled in format 4"):
+        _converted.blank(4, wg.MLP, False)

@@ -1,0 +1,124 @@
+"""Every op, the private ones too, refuses each argument that is wrong, and works afterwards."""
+
+import pytest
+import torch
+from support.kernel_runner import DTYPE_CODES
+from support.oracle import randn
+from support.packed import packed_layer
+
+import warpgemm as wg
+
+ROWS, COLUMNS, DEPTH = 5, 72, 136
+OPS = {
+    schema.name.removeprefix("warpgemm::"): schema
+    for schema in torch._C._jit_get_all_schemas()
+    if schema.name.startswith("warpgemm::")
+}
+
+CODES = ("activation", "dtype", "out_dtype", "op_class", "arch", "scheme", "group")
+SIZES = ("in_features", "columns")
+WITHOUT_INPUT_ROWS = {"_activate", "_keep", "_unpack"}  # ATen runs the first, and the others take a weight
+
+
+def right_arguments(name, device):
+    """Every tensor is present, and every dimension is tied to another argument's, unless the op has one tensor."""
+    x, y, weight, down, bias = (
+        randn(*shape, device=device)
+        for shape in [(ROWS, DEPTH), (ROWS, COLUMNS), (COLUMNS, DEPTH), (DEPTH, COLUMNS), (COLUMNS,)]
+    )
+    sparse = packed_layer("sparse", COLUMNS, DEPTH, device).weight
+    packed = {"values": sparse.values.detach(), "metadata": sparse.metadata, "scheme": 0, "group": 64}
+    known = {
+        **dict.fromkeys(["x", "a", "a2"], x),
+        **dict.fromkeys(["weight", "b", "b2", "w1", "gate_weight", "up_weight", "dense"], weight),
+        **dict.fromkeys(["bias", "b1", "gate_bias", "up_bias"], bias),
+        **dict.fromkeys(["c", "residual", "incoming", "preactivation", "up_preactivation"], y),
+        **dict.fromkeys(["saves", "wants_gradient", "wants_bias_gradient", "wants_hidden"], True),
+        **dict.fromkeys(SIZES, DEPTH),
+        **{"alpha": 1, "beta": 1, "a_scale": None, **packed},
+    }
+    if name.startswith("_") and name not in ("_activate", "_packed_linear"):
+        known |= {"activation": 1, "op_class": -1, "arch": -1}
+        known |= dict.fromkeys(["dtype", "out_dtype"], DTYPE_CODES[torch.bfloat16])
+    else:
+        known["activation"] = "relu"
+    (narrow, scale), (narrow_weight, weight_scale) = (wg.quantize_rows(t, torch.int8) for t in (x, weight))
+    known |= {
+        "gemm": {"b": weight.T},
+        "mlp": {"w2": down, "b2": x[0], "residual": x},
+        "gated_mlp": {"down_weight": down, "down_bias": x[0], "residual": x},
+        "_hidden_backward": {"incoming": x},
+        "quantize_rows": {"dtype": torch.int8},
+        "_quantize_rows": {"dtype": 1},
+        "scaled_linear": {
+            **{"x": narrow, "x_scale": scale, "weight": narrow_weight, "weight_scale": weight_scale},
+            "out_dtype": torch.bfloat16,
+        },
+    }.get(name, {})
+    return {argument.name: known.get(argument.name, argument.default_value) for argument in OPS[name].arguments}
+
+
+def faults(schema, arguments):
+    """For each: what is wrong, and the one argument that makes it so."""
+    dtypes = {argument.name for argument in schema.arguments if "ScalarType" in str(argument.real_type)}
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    for name, tensor in tensors.items():
+        yield "dtype", name, tensor.long()
+        if len(tensors) > 1:
+            yield "shape", name, tensor.new_zeros([2 * size + 64 for size in tensor.shape])
+            yield "device", name, tensor.to("meta")
+            if tensor.is_cuda:
+                yield "device", name, tensor.cpu()
+    for name, value in arguments.items():
+        if name in dtypes:
+            yield "dtype", name, torch.int64
+        elif name in CODES:
+            yield "code", name, "other" if isinstance(value, str) else 99
+        if name in SIZES:
+            yield "size", name, 10 * value
+            yield "size", name, -1
+
+
+def call(name, arguments):
+    return getattr(torch.ops.warpgemm, name)(**arguments)
+
+
+def is_refused(name, arguments):
+    try:
+        call(name, arguments)
+    except (ValueError, TypeError, RuntimeError) as error:
+        return str(error).startswith("warpgemm")
+    return False
+
+
+@pytest.mark.parametrize("name", sorted(OPS))
+def test_each_wrong_argument_is_refused(device, name):
+    right = right_arguments(name, device)
+    before = call(name, right)
+    wrong = list(faults(OPS[name], right))
+    assert wrong
+    assert [(kind, key) for kind, key, value in wrong if not is_refused(name, {**right, key: value})] == []
+    torch.testing.assert_close(call(name, right), before, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", sorted(set(OPS) - WITHOUT_INPUT_ROWS))
+def test_rows_past_the_limit_are_refused(name):
+    arguments = right_arguments(name, "cuda")
+    for key, value in arguments.items():
+        if isinstance(value, torch.Tensor) and len(value) == ROWS:
+            arguments[key] = value[:1].expand(2**31, -1)
+    with pytest.raises(ValueError, match="2147483648 rows, but the limit is 2147482624"):
+        call(name, arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["_keep", "_unpack"])
+def test_a_weight_past_the_limit_is_refused(name):
+    arguments = right_arguments(name, "cuda")
+    for key, dimension in {"dense": 0, "values": 0, "metadata": 1}.items():
+        if (tensor := arguments.get(key)) is not None:
+            sizes = [*tensor.shape[:dimension], 2**31, -1]
+            arguments[key] = tensor.narrow(dimension, 0, 1).expand(sizes)
+    with pytest.raises(ValueError, match="2147483648 columns, but the limit is 2147482624"):
+        call(name, arguments)

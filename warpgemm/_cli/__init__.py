@@ -1,0 +1,1 @@
+"""`python -m warpgemm`: the demo, and the information for a bug report."""

@@ -1,0 +1,1 @@
+"""`convert`, `revert` and `report`, and the search for blocks that the compile backend shares."""

@@ -1,0 +1,157 @@
+"""Switches a model's layers and blocks to warpgemm and back, in place.
+
+A module is converted by changing its class. So its parameters, hooks, names and state dict, and every reference to it
+or to them, stay as they were; but for a weight that is packed.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from warpgemm._convert import invariance
+from warpgemm._convert.coverage import is_converted
+from warpgemm._convert.fusion.programs import fused_methods
+from warpgemm._convert.packing import orient_adapter, pack, packed_weights, packer_for, unpack
+from warpgemm._convert.subclasses import original_class, without
+from warpgemm._convert.wrappers import autocasts_of, execution_device, set_class
+from warpgemm._converted import block_class, conv1d_class, methods_of
+from warpgemm._linear.modules import FusedLinear, Linear
+from warpgemm._mlp.layers import base_of, is_conv1d
+from warpgemm._packed.modules import PackedLinear
+from warpgemm._runtime.parity import is_at_parity, product_dtype
+
+Model = TypeVar("Model", bound=nn.Module)
+Filter = Callable[[nn.Module, str], bool]
+
+
+def check_model(model: object, function: str) -> None:
+    """Raises unless it is a module."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"warpgemm.{function}: model must be an nn.Module, not {type(model).__name__}")
+
+
+def is_converted_linear(module: nn.Module) -> bool:
+    """As against one that was built as a `Linear`."""
+    return isinstance(module, Linear) and "_only_where_level" in vars(module)
+
+
+def _new_classes(model: nn.Module, filter: Filter | None, force: bool) -> dict[nn.Module, type]:
+    names = {module: name for name, module in model.named_modules()}
+    answers: dict[nn.Module, bool] = {}
+
+    def is_chosen(module: nn.Module) -> bool:
+        if module not in answers:
+            answers[module] = filter is None or bool(filter(module, names[module]))
+        return answers[module]
+
+    classes: dict[nn.Module, type] = {}
+    for module in names:
+        if type(module) in (nn.Linear, Linear):
+            if is_chosen(module):
+                classes[module] = Linear
+        elif original_class(module) not in (type(module), type(module).__base__):
+            continue  # converted, and since wrapped in another library's class
+        elif is_conv1d(module):
+            if is_chosen(module):
+                classes[module] = conv1d_class(original_class(module), force)
+        elif methods := fused_methods(module, force)[0]:
+            paths = sorted({path for method in methods for program in method.programs for path in program.members()})
+            if all(is_chosen(base_of(module.get_submodule(".".join(path)))) for path in paths):
+                classes[module] = block_class(methods)
+        elif methods_of(module) and is_chosen(module):
+            classes[module] = original_class(module)  # it has changed since, and fuses nothing any more
+    return classes
+
+
+def _why_nothing_changes(model: nn.Module, layers: list[nn.Module], force: bool) -> str | None:
+    """If converting these layers will change nothing: why, and what would. A model that is converted has been told."""
+    ours = [module for module in model.modules() if isinstance(module, (Linear, FusedLinear, PackedLinear))]
+    if not layers:
+        return None if ours else "the model has no plain nn.Linear or Conv1D that the filter accepts"
+    if force or autocasts_of(model) or all(layer in ours or is_converted(layer) for layer in layers):
+        return None
+    weights = [(layer, weight) for layer in layers if (weight := layer._parameters.get("weight")) is not None]
+    places = {
+        (device := execution_device(layer) or weight.device, product_dtype(weight, device)) for layer, weight in weights
+    }
+    may_move = any(device.type != "cuda" for device, _ in places) and torch.cuda.device_count() > 0
+    if not places or may_move or any(is_at_parity(*place, is_fused=True) for place in places):
+        return None
+    device, dtype = min(places, key=str)
+    if is_at_parity(device, torch.bfloat16, is_fused=True):
+        remedy = "Cast it to bfloat16 or float16, or run it under autocast"
+    else:
+        remedy = "They are the default for 16-bit floats on an H100, with a build for 9.0"
+    return (
+        f"our kernels are not measured to be as fast as PyTorch's for {dtype} on {device}, so the model will go on "
+        f"using PyTorch's. {remedy}; force=True uses ours anyway"
+    )
+
+
+def convert(
+    model: Model,
+    *,
+    filter: Filter | None = None,
+    force: bool = False,
+    quantize: str | None = None,
+    sparse: bool = False,
+    group_size: int = 128,
+) -> Model:
+    """Moves the linear layers of `model` to our kernels and fuses its feed-forward blocks, in place. Returns `model`.
+
+    A block is known by what its code computes. `report` lists what was done. Subclasses of `nn.Linear` keep their own
+    behaviour. Converting again is harmless, and applies the new `force`. If anything raises, nothing is converted.
+    It warns if the model will run just as before.
+
+    Args:
+        model: Any module, a lone `nn.Linear` too.
+        filter: Called with each layer and block, and its name. A layer is converted if it returns true; a block is
+            fused if it does so for the block and for its layers.
+        force: Use our ops for every dtype and device, even where they are not measured to be as fast as PyTorch's.
+        quantize: Makes each chosen layer a `QuantizedLinear` of this scheme. Tied weights and adapters stay dense.
+        sparse: Makes each a `SparseLinear`, and raises if its weight is not already 2:4 sparse.
+        group_size: For "int4_weight", the columns that share a scale and a zero point.
+    """
+    check_model(model, "convert")
+    if filter is not None and not callable(filter):
+        raise TypeError(f"warpgemm.convert: filter must be a function of (module, name), not {type(filter).__name__}")
+    packer = packer_for(quantize, sparse, group_size)
+    classes = _new_classes(model, filter, bool(force))
+    layers = [module for module, kind in classes.items() if kind is Linear or is_conv1d(module)]
+    weights = packed_weights(model, layers, packer) if packer else {}
+    if not weights and (reason := _why_nothing_changes(model, layers, bool(force))):
+        warnings.warn(f"warpgemm.convert will change nothing: {reason}.", stacklevel=2)
+    has_16_bits = bool(weights) and any(parameter.itemsize == 2 for parameter in model.parameters())
+    for module, kind in classes.items():
+        if module in weights:
+            pack(module, weights[module], has_16_bits)
+        elif type(module) is not Linear or is_converted_linear(module):  # one that was built so has no `force`
+            set_class(module, kind)
+            if kind is Linear:
+                vars(module)["_only_where_level"] = not force
+    invariance.note_conversion(model)
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undoes `convert`, in place, and returns `model`. Layers that were built as one of ours stay so.
+
+    A layer that it made sparse or quantized gets a new, dense weight with the values that it now has.
+    """
+    check_model(model, "revert")
+    for module in model.modules():
+        unpack(module)
+        kind, original = type(module), original_class(module)
+        if is_converted_linear(module):
+            del vars(module)["_only_where_level"]
+            set_class(module, without(kind, Linear, nn.Linear))
+        elif original is not kind:
+            converted = kind.__mro__[kind.__mro__.index(original) - 1]
+            set_class(module, without(kind, converted, original))
+    for module in model.modules():
+        orient_adapter(module)
+    invariance.note_conversion(model)
+    return model

@@ -1,0 +1,111 @@
+"""Chooses, at each call of a module's method, between its fused programs and its original code."""
+
+import types
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from warpgemm._convert.fusion import guards
+from warpgemm._convert.fusion.guards import Binding, Guard, Path
+from warpgemm._convert.fusion.recording import AssumptionError
+from warpgemm._convert.fusion.signatures import Signature
+from warpgemm._linear.functional import has_subclass, is_exporting_to_onnx
+from warpgemm._mlp.layers import base_of, has_global_hooks
+from warpgemm._runtime import modes
+from warpgemm._runtime.parity import costs_speed, is_autocasting
+from warpgemm._runtime.recomputation import has_memory_budget
+
+# ruff: noqa: ANN401 - a method's arguments may be anything
+
+# For `report`: the modules whose latest call stayed unfused because of its arguments, with the reason.
+unfused_calls: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+
+
+def _weight_at(module: nn.Module, path: Path) -> Tensor:
+    for name in path:
+        module = getattr(module, name)
+    weight: Tensor = base_of(module).weight
+    return weight
+
+
+@dataclass(frozen=True)
+class Program:
+    """A method's code with its fusions, which may stand for it while its guards hold."""
+
+    source: str
+    guards: tuple[Guard, ...]
+    bindings: tuple[Binding, ...]
+    formulas: tuple[str, ...]  # of the fusions, for people
+    layers: tuple[Path, ...]  # that are fused
+    of_one_dtype: tuple[Path, ...]  # layers, fused or not, that must share a dtype; if any, autocast must be off
+    run: Callable[..., Any] = field(compare=False)
+
+    def members(self) -> set[Path]:
+        """The fused layers, and the modules that they lie in."""
+        return {layer[:end] for layer in self.layers for end in range(len(layer) + 1)}
+
+    def obstacle(self, module: nn.Module, force: bool) -> str | None:
+        """Why the original must run now, if it must. The guards are taken to hold."""
+        weight = _weight_at(module, self.layers[0])
+        if (name := guards.first_rebound(self.bindings)) is not None:
+            return f"{name} has changed since convert; convert again"
+        if has_global_hooks():
+            return "a global module hook is set"
+        if not weight.dtype.is_floating_point:
+            return "its weights are not real floats"
+        for path in self.of_one_dtype:
+            if _weight_at(module, path).dtype != weight.dtype or is_autocasting(weight):
+                return "autocast or a mix of dtypes would change what it computes"
+        if not (force or modes.keywords) and costs_speed(weight, is_fused=True):
+            return "our ops are not measured to be as fast as PyTorch's for its dtype on its device"
+        return None
+
+
+@dataclass(frozen=True)
+class Method:
+    """A method of `original`, with a program for each of the training modes in which it fuses something."""
+
+    original: type
+    name: str
+    function: types.FunctionType
+    signature: Signature
+    programs: tuple[Program, ...]
+    force: bool
+    limit: str  # what a call must do to be fused, for people; or empty
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What the method returns."""
+        function, is_compiling = getattr(self.original, self.name), torch.compiler.is_compiling()
+        if function is not self.function or is_exporting_to_onnx() or (is_compiling and has_memory_budget()):
+            return function(module, *args, **kwargs)
+
+        inputs, reason = self.signature.bind(args, kwargs), None
+        if inputs is None:
+            reason = "passed arguments that the method does not name"
+        elif not _are_ordinary(inputs):
+            reason = "passed a nested tensor or a tensor subclass"
+        else:
+            for program in self.programs:
+                if guards.first_failed(module, program.guards) is None and program.obstacle(module, self.force) is None:
+                    try:
+                        result = program.run(None, module, *inputs)
+                    except AssumptionError:
+                        reason = "passed an argument, or took a branch, that could not be followed"
+                        continue
+                    if not is_compiling and unfused_calls.data:  # type: ignore[attr-defined]
+                        unfused_calls.pop(module, None)
+                    return result
+        if reason is not None and not is_compiling:
+            unfused_calls[module] = reason
+        return function(module, *args, **kwargs)
+
+
+def _are_ordinary(inputs: tuple[Any, ...]) -> bool:
+    for x in inputs:
+        if x.is_nested if isinstance(x, Tensor) else isinstance(x, fx.Proxy):
+            return False
+    return not has_subclass(*inputs)

@@ -1,0 +1,1 @@
+"""One product with its epilogue: `linear`, `gemm`, `explain` and their modules."""

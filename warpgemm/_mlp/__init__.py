@@ -1,0 +1,1 @@
+"""Feed-forward blocks: the fused functions, their modules, and blocks built from existing layers."""

@@ -1,0 +1,1 @@
+"""Sparse and quantized weights, and the layers that hold them."""

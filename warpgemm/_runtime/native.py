@@ -1,0 +1,79 @@
+"""Loads the compiled code, which registers the ops, or says how to build it."""
+
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+_ADVICE = "Rebuild it in a checkout, with `make clean build` or `pip install --no-build-isolation .`."
+
+
+def _build_record() -> list[str]:
+    try:
+        return (Path(__file__).parents[1] / "_built_for.txt").read_text(encoding="utf-8").split()
+    except FileNotFoundError:
+        return []
+
+
+BUILT_FOR, SOURCE_DIGEST, *_ = [*_build_record(), None, None]
+
+# PyTorch's C++ interface changes with each minor release, and loading across that may crash.
+if BUILT_FOR is not None and BUILT_FOR.split(".")[:2] != torch.__version__.split(".")[:2]:
+    raise ImportError(f"warpgemm was built for torch {BUILT_FOR}, but this is torch {torch.__version__}. {_ADVICE}")
+
+if _selection := " ".join(_build_record()[2:]):
+    warnings.warn(
+        f"warpgemm is a development build, with only the kernels of WARPGEMM_KERNELS={_selection!r}. "
+        "PyTorch's kernels run in the place of the others.",
+        stacklevel=2,
+    )
+
+try:
+    from warpgemm._C import _ACTIVATIONS as ACTIVATIONS
+    from warpgemm._C import Arch, OpClass, Plan, _products
+    from warpgemm._C import _build_targets as build_targets
+    from warpgemm._C import _explain as explain
+    from warpgemm._C import _explain_packed as explain_packed
+    from warpgemm._C import _set_modes as set_modes
+except ImportError as error:
+    raise ImportError(
+        f"warpgemm's compiled library is missing, or cannot be loaded beside torch {torch.__version__}. {_ADVICE} "
+        f"The loader said: {error}"
+    ) from error
+
+
+class Product(NamedTuple):
+    """A matrix product that a private op computes, by the positions of its operands among the op's arguments."""
+
+    a: int  # [..., K]
+    b: int  # [..., N, K]; if that is None in a call, there is no product
+    bias: int | None
+
+
+def _products_by_op() -> dict[Any, list[Product]]:
+    products = defaultdict(list)
+    for name, a, b, bias in _products():
+        op = getattr(torch.ops.warpgemm, name.removeprefix("warpgemm::")).default
+        names = [argument.name for argument in op._schema.arguments]
+        products[op].append(Product(names.index(a), names.index(b), names.index(bias) if bias else None))
+    return dict(products)
+
+
+PRODUCTS = _products_by_op()
+
+__all__ = [
+    "ACTIVATIONS",
+    "BUILT_FOR",
+    "PRODUCTS",
+    "SOURCE_DIGEST",
+    "Arch",
+    "OpClass",
+    "Plan",
+    "Product",
+    "build_targets",
+    "explain",
+    "explain_packed",
+    "set_modes",
+]
