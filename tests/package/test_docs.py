@@ -51,6 +51,23 @@ def test_each_example_of_compression_runs_after_the_first(number, tmp_path, monk
     exec(page[0] + page[number], {})
 
 
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/cpp.md"])
+def test_each_line_of_a_cpp_excerpt_is_in_the_source(page):
+    files = [path for folder in ("csrc", "examples") for path in (ROOT / folder).rglob("*.*")]
+    source = {line.strip() for path in files for line in read(path).splitlines()}
+    quoted = [line.strip() for excerpt in examples(read(page), "cpp") for line in excerpt.splitlines()]
+    assert quoted
+    assert [line for line in quoted if line not in source] == []
+
+
+@pytest.mark.parametrize("page", sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md")))
+def test_each_source_file_that_a_page_names_exists(page):
+    folders = ("benchmarks", "buildsupport", "csrc", "examples", "tests", "warpgemm")
+    files = [f"/{path.relative_to(ROOT)}" for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    named = re.findall(r"`([\w/]+\.(?:py|pyi|h|cuh|cu|cpp))`", read(page))
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 def test_the_guide_names_the_versions_that_are_tested():
     pins = dict(re.findall(r"^(\w+)==(\S+)$", read("requirements/test.txt"), re.MULTILINE))
     for package in ("transformers", "timm", "peft", "accelerate"):
