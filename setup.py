@@ -39,7 +39,8 @@ def extensions() -> list[Extension]:
     except ValueError as error:
         sys.exit(str(error))
     host = ["-std=c++20", "-O2", "-g0", "-DAT_PER_OPERATOR_HEADERS", *chosen.host_flags()]
-    device = ["-std=c++20", "-O2", *toolkit.compression_flags(toolkit.require()), *chosen.nvcc_flags()]
+    # nvcc's -O is for the host code that launches kernels; device code is always fully optimised.
+    device = ["-std=c++20", "-O1", *toolkit.compression_flags(toolkit.require()), *chosen.nvcc_flags()]
     includes = [str(ROOT / "csrc"), str(ROOT / "csrc" / "include")]
 
     library = cpp_extension.CUDAExtension(

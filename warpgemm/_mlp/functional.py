@@ -76,7 +76,7 @@ def gated_mlp(
 ) -> Tensor:
     """Computes `gated_linear(x, ...) @ down_weight.T + down_bias + residual` in two kernels: Llama's block.
 
-    Beside its input and weights, it keeps only the gate's and the up projection's sums for backward.
+    Beside its input and weights, it keeps only the gate's and the up projection's pre-activations for backward.
     """
     if type(activation) is not str:
         activation = activation_name(activation, "gated_mlp")

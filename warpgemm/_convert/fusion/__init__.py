@@ -2,6 +2,6 @@
 
 `tracing` runs a module's method on `symbols`, which write an fx graph into a `recording`, unless `bytecode` refuses the
 method. `guards` holds what that graph assumed. `patterns` finds the fusions in a graph, with `formulas` to name an
-activation. `programs` puts these together, and `methods` chooses a program at each call. `spellings` prepares a graph
+activation. `programs` puts these together, and `methods` chooses a program at each call. `canonical` prepares a graph
 from Dynamo for the same search.
 """

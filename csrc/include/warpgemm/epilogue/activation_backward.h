@@ -17,6 +17,7 @@ namespace warpgemm::epilogue {
 template <bool IsGated>
 struct ActivationBackward : Defaults {
   static constexpr std::string_view kName = IsGated ? "gated_backward" : "activation_backward";
+  static constexpr InputOrder kInputOrder = InputOrder::BySubtile;
   static constexpr bool kRequiresTma = true;
 
   TileInput<"gate"> gate;

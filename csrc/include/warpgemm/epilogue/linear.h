@@ -25,7 +25,6 @@ struct Always {
 template <class Activations = BuiltIn, Precision Saved = Precision::Result>
 struct Linear : Defaults {
   static constexpr std::string_view kName = "linear";
-  static constexpr InputOrder kInputOrder = InputOrder::ByOperand;
 
   PerColumn<"bias", Saved> bias;
   TileInput<"c", Precision::Either> c;

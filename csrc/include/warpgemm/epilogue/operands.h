@@ -124,17 +124,17 @@ struct OperandList {
 
 // How `apply` reads its tile inputs. On Hopper, TMA fetches them ahead in that order.
 enum class InputOrder : std::uint8_t {
-  // For each subtile, it reads all of them, in the order of the list. Loads and stores have separate buffers.
-  BySubtile,
   // It reads each one that is present with a `tile.combine` of its own. Loads and stores then share all the buffers.
   ByOperand,
+  // For each subtile, it reads all of them, in the order of the list. Loads and stores have separate buffers.
+  BySubtile,
 };
 
 // The base of an epilogue, which overrides what it needs to.
 struct Defaults {
   // With two, the main loop also multiplies by Problem::b2, and a thread holds both results for each of its outputs.
   static constexpr int kAccumulators = 1;
-  static constexpr InputOrder kInputOrder = InputOrder::BySubtile;
+  static constexpr InputOrder kInputOrder = InputOrder::ByOperand;
   // Whether the Hopper kernel is built without the direct accesses that serve unless `can_use_tma`.
   static constexpr bool kRequiresTma = false;
 };

@@ -125,8 +125,7 @@ class CostModel {
 
     const double products = 1.0 * kernel.tile_n * kernel.tile_k / kernel.rate;  // for each row
     const double busy = std::min(static_cast<double>(blocks) / sms_, 1.0);
-    // Neighbours share nothing in a cluster split-K. Over a whole K, they fall out of step where only some of them sum
-    // rows.
+    // Neighbours share nothing in a cluster split-K. They also fall out of step when only some of them sum rows.
     const bool sums_rows = problem_.row_sums && kernel.sums_rows;
     const bool is_alone = split.cluster > 1 || (sums_rows && kernel.cluster_size() == 1 && split.workspace == 1);
     double fetching =

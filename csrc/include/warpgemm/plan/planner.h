@@ -70,8 +70,8 @@ inline bool can_run(const Kernel& kernel, const Device& device, std::optional<Ta
 inline bool satisfies(const Kernel& kernel, const Request& request, const Device& device) {
   if (request.op_class && kernel.op_class != *request.op_class) return false;
   if (kernel.rounds_to_tf32 && !request.allows_tf32 && !request.op_class) return false;
-  if (request.batch_invariant && kernel.loads_unaligned)
-    return false;  // so that alignment cannot change the instruction
+  // Alignment must not change the instruction.
+  if (request.batch_invariant && kernel.loads_unaligned) return false;
   if (!request.arch) return true;
   const arch::Features asked = arch::features_of(*request.arch);
   return asked.capability() <= device.capability && has_instructions(asked, kernel) &&
@@ -81,8 +81,8 @@ inline bool satisfies(const Kernel& kernel, const Request& request, const Device
 // How an operand can be read.
 struct Access {
   Major major;
-  bool is_vector;  // else only a kernel with unaligned loads reads it as it is, and `major` is what a realigned copy
-                   // would have
+  // Otherwise only a kernel with unaligned loads reads it in place, and `major` is that of a realigned copy.
+  bool is_vector;
 
   static Access of(const Matrix& operand, Extent extent) {
     if (const std::optional<Major> major = vector_major(operand, extent)) return {.major = *major, .is_vector = true};

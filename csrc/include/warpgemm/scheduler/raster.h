@@ -59,8 +59,7 @@ class Raster {
     per_matrix_ = Divisor(rows * columns_);
   }
 
-  // Whether tile numbers fit an int. They do for any output that fits in memory, unless it is a vast batch of tiny
-  // ones.
+  // Whether tile numbers fit an int. They do for any output that fits in memory, except a vast batch of tiny ones.
   static bool can_number(Extent output) {
     return tiles_of_one_matrix(output) <= kMaxExtent && tiles_of_one_matrix(output) * output.batch <= kMaxExtent;
   }

@@ -21,17 +21,22 @@ class DirectIo : public WarpIo<Element, AnyEpilogue, Iterator, IsTransposed> {
   using Result = typename Base::Result;
   using Acc = typename Base::Acc;
 
-  // Calls `use(index of a value in the fragment, the operand's element for it)`, for those inside the output.
-  WARPGEMM_DEVICE void read(const auto& operand, int index, auto use) const {
+  // Calls `use(index of a value in the fragment, the operand's element for it)`, at least for those inside the output.
+  template <class Operand>
+  WARPGEMM_DEVICE void read(const Operand& operand, int index, auto use) const {
     with_stored_type(operand, [&]<class Stored>(Stored*) {
-      visit<Stored>(
-          operand, index,
-          [&](int i, const auto& pair) {
-            const auto values = ElementTraits<Stored>::unpack(pair);
-            use(i, values.x);
-            use(i + 1, values.y);
-          },
-          [&](int i, const Stored& element) { use(i, widen(element)); });
+      if constexpr (Operand::kIsVector) {
+        read_vector<Stored, (Operand::kKind == OperandKind::PerRow) != IsTransposed>(operand, index, use);
+      } else {
+        visit<Stored>(
+            operand, index,
+            [&](int i, const auto& pair) {
+              const auto values = ElementTraits<Stored>::unpack(pair);
+              use(i, values.x);
+              use(i + 1, values.y);
+            },
+            [&](int i, const Stored& element) { use(i, widen(element)); });
+      }
     });
   }
 
@@ -60,6 +65,19 @@ class DirectIo : public WarpIo<Element, AnyEpilogue, Iterator, IsTransposed> {
       operand.type == ElementTraits<Acc>::kType ? use(static_cast<Acc*>(nullptr)) : use(static_cast<Result*>(nullptr));
     } else {
       use(static_cast<std::conditional_t<Operand::kPrecision == Precision::Result, Result, Acc>*>(nullptr));
+    }
+  }
+
+  // Past the edge, it repeats the last element. The compiler merges the loads that several values share.
+  template <class Stored, bool ByRow>
+  WARPGEMM_DEVICE void read_vector(const Matrix& vector, int index, auto use) const {
+    const int lane = arch::unhoisted_lane_id();
+    const Position at = Iterator::position(origin_, index).moved(Fragment::row(lane, 0), Fragment::column(lane, 0));
+#pragma unroll
+    for (int i = 0; i < Fragment::kValues; ++i) {
+      use(i, widen(*vector.at<Stored>(
+                 ByRow ? Position{at.batch, min(at.row + Fragment::row(0, i), output_.rows - 1), 0}
+                       : Position{at.batch, 0, min(at.column + Fragment::column(0, i), output_.columns - 1)})));
     }
   }
 

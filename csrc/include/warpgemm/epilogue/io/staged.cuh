@@ -108,7 +108,9 @@ class StagedIo : public WarpIo<Element, AnyEpilogue, Iterator, Team::kTransposes
       constexpr bool kIsListedFirst =
           kMap<Operand> == 0 && Operands::template count<Operand>(OperandKind::TileOutput) == 0;
       if (!kIsListedFirst && index == 0 && params_.first_input != kMap<Operand>) start_loads(kMap<Operand>);
-      loads_.read(index, boxes(kMap<Operand>), use);
+      // The branch around a subtile past the edge also keeps ptxas from running several subtiles' loads ahead of their
+      // arithmetic, for which a large accumulator leaves no registers.
+      loads_.read(index, boxes(kMap<Operand>), use, Iterator::position(origin_, index).column < output_.columns);
     } else {
       loads_.read(index * kInterleaved + kMap<Operand>, boxes(0), use);
     }

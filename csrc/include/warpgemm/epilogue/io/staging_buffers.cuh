@@ -138,23 +138,14 @@ class LoadBuffers {
     }
   }
 
-  // Calls `use(value's index in the fragment, value)` on box i, and refills its buffer with a later one.
+  // Calls `use(value's index in the fragment, value)` on box i if it `is_needed`, and refills its buffer with a later
+  // box.
   template <class Boxes, class Use>
-  WARPGEMM_DEVICE void read(unsigned i, Boxes boxes, Use use) {
+  WARPGEMM_DEVICE void read(unsigned i, Boxes boxes, Use use, bool is_needed = true) {
     const int slot = static_cast<int>(i % Buffers);
     Delays::wait(loaded_[slot], parities_ >> slot & 1);
     parities_ ^= 1 << slot;
-#pragma unroll
-    for (int block = 0; block < Buffer::kBlocks; ++block) {
-      std::uint32_t pairs[4];
-      arch::load_matrices<Team::kTransposes>(pairs, buffers_ + slot * Buffer::kBytes + Team::block_offset(block));
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float2 pair = ElementTraits<Element>::unpack(pairs[j]);
-        use(block * 8 + j * 2, pair.x);
-        use(block * 8 + j * 2 + 1, pair.y);
-      }
-    }
+    if (is_needed) unpack(buffers_ + slot * Buffer::kBytes, use);
     if (i + Buffers >= Count) return;
     arch::fence_for_tma();  // every lane has read the buffer before TMA overwrites it
     team_.sync();
@@ -162,6 +153,20 @@ class LoadBuffers {
   }
 
  private:
+  static WARPGEMM_DEVICE void unpack(arch::SharedAddress buffer, auto use) {
+#pragma unroll
+    for (int block = 0; block < Buffer::kBlocks; ++block) {
+      std::uint32_t pairs[4];
+      arch::load_matrices<Team::kTransposes>(pairs, buffer + Team::block_offset(block));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float2 pair = ElementTraits<Element>::unpack(pairs[j]);
+        use(block * 8 + j * 2, pair.x);
+        use(block * 8 + j * 2 + 1, pair.y);
+      }
+    }
+  }
+
   WARPGEMM_DEVICE void load(Box box, int slot) const {
     loaded_[slot].arrive_expecting(Buffer::kBytes);
     arch::tma_load(buffers_ + slot * Buffer::kBytes, box.matrix, box.at, loaded_[slot]);
