@@ -44,27 +44,32 @@ plan::Kernel describe() {
           .sums_rows = Mainloop::kSumsRows};
 }
 
-// One Hopper kernel for each of the `Configs`. Only the 16-bit linear kernels are built for every layout.
+// Only the 16-bit linear kernels are built for every layout.
+template <class Config, class Element, Major MajorA, Major MajorB, class Epilogue>
+plan::Kernel describe_hopper() {
+  using Kernel = kernel::PersistentHopperKernel<Config, Element, MajorA, MajorB, Epilogue>;
+  constexpr bool kIsSparse = kPackingOf<Element> == Packing::Sparse;
+  plan::Kernel description = describe<Kernel>();
+  description.loop = plan::MainLoop::Hopper;
+  description.op_class = kIsSparse ? OpClass::SparseTensorOp : OpClass::TensorOp;
+  description.arch = Arch::Sm90;
+  description.instruction = kIsSparse ? "wgmma.sp" : "wgmma";
+  description.takes_transposed_copies = kBytesOf<Element> != 2 || kIsPacked<Element> || Epilogue::kName != "linear";
+  description.is_lean = !Config::kHasDirectIo;
+  description.can_split_in_workspace &= Kernel::kHasDirectIo;  // the workspace is fp32
+  description.cluster_m = Config::Cluster::kM;
+  description.cluster_n = Config::Cluster::kN;
+  description.schedule = Config::kSchedule;
+  description.rate = kIsSparse ? 4096 : 4096 / kBytesOf<Element>;
+  return description;
+}
+
+// One Hopper kernel for each of the `Configs`.
 template <class Element, Major MajorA, Major MajorB, class Epilogue, class... Configs>
 void add_hopper(auto& table) {
-  const auto add = [&]<class Config>(Config) {
-    using Kernel = kernel::PersistentHopperKernel<Config, Element, MajorA, MajorB, Epilogue>;
-    constexpr bool kIsSparse = kPackingOf<Element> == Packing::Sparse;
-    plan::Kernel description = describe<Kernel>();
-    description.loop = plan::MainLoop::Hopper;
-    description.op_class = kIsSparse ? OpClass::SparseTensorOp : OpClass::TensorOp;
-    description.arch = Arch::Sm90;
-    description.instruction = kIsSparse ? "wgmma.sp" : "wgmma";
-    description.takes_transposed_copies = kBytesOf<Element> != 2 || kIsPacked<Element> || Epilogue::kName != "linear";
-    description.is_lean = !Config::kHasDirectIo;
-    description.can_split_in_workspace &= Kernel::kHasDirectIo;  // the workspace is fp32
-    description.cluster_m = Config::Cluster::kM;
-    description.cluster_n = Config::Cluster::kN;
-    description.schedule = Config::kSchedule;
-    description.rate = kIsSparse ? 4096 : 4096 / kBytesOf<Element>;
-    table.template add<Kernel>(description);
-  };
-  (add(Configs()), ...);
+  (table.template add<kernel::PersistentHopperKernel<Configs, Element, MajorA, MajorB, Epilogue>>(
+       describe_hopper<Configs, Element, MajorA, MajorB, Epilogue>()),
+   ...);
 }
 
 // `rate` is roughly the multiply-adds a cycle that one SM of an H100 reaches. Unless the family `has_other_layouts`,

@@ -224,10 +224,12 @@ void a_pipeline_state_skips_as_it_advances() {
 
 void an_epilogue_knows_its_operands_and_whether_tma_can_move_them() {
   using Operands = epilogue::RowScaled::Operands;
-  using Residual = decltype(epilogue::RowScaled::residual);
+  const auto inputs_before = []<class Operand>(const Operand&) {
+    return Operands::count<Operand>(epilogue::OperandKind::TileInput);
+  };
   CHECK(Operands::count(epilogue::OperandKind::TileInput) == 2 &&
         Operands::count(epilogue::OperandKind::PerColumn) == 2);
-  CHECK(Operands::count<Residual>(epilogue::OperandKind::TileInput) == 1);
+  CHECK(inputs_before(epilogue::RowScaled().residual) == 1);
 
   alignas(16) static char memory[32];
   const Matrix tile{.data = memory, .type = DataType::BFloat16, .row_stride = 64, .column_stride = 1};

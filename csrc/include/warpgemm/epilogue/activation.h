@@ -64,8 +64,7 @@ struct GeluTanh {
   }
   static WARPGEMM_HOST_DEVICE Real forward(Real x) { return x * weight(x); }
   static WARPGEMM_HOST_DEVICE Real backward(Real x, Real gradient) {
-    // y + x * y * (1 - y) * (3 * kCubic * x * x + kLinear), with one constant in each instruction, which saves a
-    // register.
+    // y + x * y * (1 - y) * (3 * kCubic * x * x + kLinear). One constant in each instruction saves a register.
     const Real y = weight(x), slope = x * multiply_add(-y, y, y) * multiply_add(x, x, Real(kLinear / (3 * kCubic)));
     return gradient * multiply_add(slope, Real(3 * kCubic), y);
   }

@@ -22,8 +22,8 @@ class DirectIo : public WarpIo<Element, AnyEpilogue, Iterator, IsTransposed> {
   using Acc = typename Base::Acc;
 
   // Calls `use(index of a value in the fragment, the operand's element for it)`, at least for those inside the output.
-  template <class Operand>
-  WARPGEMM_DEVICE void read(const Operand& operand, int index, auto use) const {
+  template <class Operand, class Use>
+  WARPGEMM_DEVICE void read(const Operand& operand, int index, Use use) const {
     with_stored_type(operand, [&]<class Stored>(Stored*) {
       if constexpr (Operand::kIsVector) {
         read_vector<Stored, (Operand::kKind == OperandKind::PerRow) != IsTransposed>(operand, index, use);

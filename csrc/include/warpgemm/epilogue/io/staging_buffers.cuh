@@ -138,8 +138,7 @@ class LoadBuffers {
     }
   }
 
-  // Calls `use(value's index in the fragment, value)` on box i if it `is_needed`, and refills its buffer with a later
-  // box.
+  // Calls `use(value's index in the fragment, value)` on box i if it `is_needed`, and refills its buffer.
   template <class Boxes, class Use>
   WARPGEMM_DEVICE void read(unsigned i, Boxes boxes, Use use, bool is_needed = true) {
     const int slot = static_cast<int>(i % Buffers);
