@@ -321,7 +321,7 @@ def test_a_block_is_fused_by_default_only_where_that_is_at_parity(device, dtype)
     )
     model, x = wg.convert(Gated()).to(device, dtype), torch.randn(2, 8).to(device, dtype)
     assert our_ops(lambda: model(x))["gated_mlp"] == is_at_parity
-    assert ("not measured level" in wg.report(model)) != is_at_parity
+    assert ("not measured to be as fast" in wg.report(model)) != is_at_parity
     assert our_ops(lambda: wg.convert(model, force=True)(x)) == {"gated_mlp": 1}
 
 

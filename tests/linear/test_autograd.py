@@ -108,7 +108,7 @@ def test_forward_and_backward_run_only_our_kernels(activation, out_dtype, size):
     with profiled() as events:
         wg.linear(x, w, b, activation=activation, out_dtype=out_dtype).backward(gradient)
     kernels = gpu_kernels(events)
-    assert sum("Gemm" in name for name in kernels) == 3
+    assert sum("warpgemm::mainloop::" in name for name in kernels) == 3
     assert all("warpgemm::" in name for name in kernels), kernels
 
 

@@ -135,7 +135,7 @@ def test_pickles_name_nothing_private(value):
 
 @pytest.mark.gpu
 @pytest.mark.hopper
-def test_a_converted_layer_uses_our_ops_only_where_they_are_level_or_forced():
+def test_a_converted_layer_uses_our_ops_only_where_they_are_at_parity_or_forced():
     def runs_our_op(layer, dtype):
         with profiled() as events:
             layer(torch.randn(4, 16, device="cuda", dtype=dtype))

@@ -100,7 +100,7 @@ def test_aligned_views_are_not_copied(view, leading):
     with profiled() as events:
         wg.linear(x, w, b, activation="gelu", residual=r)
     (kernel,) = gpu_kernels(events)
-    assert "Gemm" in kernel
+    assert "warpgemm::mainloop::" in kernel
 
 
 @pytest.mark.parametrize("size", [(0, 8, 16), (5, 0, 16), (5, 8, 0), (0, 0, 0), ((3, 0), 8, 16), (300, 520, 0)])

@@ -150,7 +150,7 @@ def test_every_dtype_and_size_stays_on_our_kernels(block, dtype):
 
 @pytest.mark.gpu
 @each_mlp
-def test_two_runs_give_the_same_bits_where_k_is_divided(block):
+def test_two_runs_give_the_same_bits_where_k_is_split(block):
     tensors = block.tensors(65536, 768, 768, "cuda")
     first, second = (step(block.ours, tensors, tensors["residual"]) for _ in range(2))
     assert all(map(torch.equal, first, second))

@@ -65,11 +65,11 @@ def test_the_planner_is_checked_on_shapes_that_it_was_not_fitted_to():
 
 
 def test_the_fit_follows_another_gpus_timings(tmp_path):
-    other = {**_C._rates(), "l2_b": _C._rates()["l2_b"] / 3, "split": _C._rates()["split"] * 4}
+    other = {**_C._rates(), "l2_b": _C._rates()["l2_b"] / 3, "cluster_split": _C._rates()["cluster_split"] * 4}
     names, rows = [kernel.name for kernel in _C._kernels()], []
     for problem in list(sweep.problems())[::17]:
         ways = problem.estimates(114, other).items()
-        timings = [(names[i], *division, cycles / fit.CYCLES_A_MICROSECOND) for (i, *division), cycles in ways]
+        timings = [(names[i], *split, cycles / fit.CYCLES_A_MICROSECOND) for (i, *split), cycles in ways]
         rows.append({**vars(problem), "timings": timings})
     (tmp_path / "sweep.json").write_text(json.dumps({"sm_count": 114, "problems": rows}))
     timed = fit.read(tmp_path / "sweep.json")
@@ -80,7 +80,7 @@ def test_the_fit_follows_another_gpus_timings(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.hopper
-def test_the_sweep_times_several_kernels_and_divisions():
+def test_the_sweep_times_several_kernels_and_splits():
     noise = torch.randn(2**28, device="cuda", dtype=torch.bfloat16)
     timings = sweep.measure(sweep.Problem("forward", 16, 768, 3072), noise, 132)
     assert len({name for name, *_ in timings}) > 1

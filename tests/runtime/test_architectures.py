@@ -76,7 +76,7 @@ def test_every_cell_runs_the_named_kernel_or_is_refused(name, dtype, arch):
         gradient = None if dtype == "int8" else torch.randn(y.shape, dtype=y.dtype, device="cuda")
         gradients = [] if dtype == "int8" else torch.autograd.grad(y, tensors, gradient)
     assert (plan.op_class.name, plan.instruction in able, plan.arch <= arch) == (name, True, True)
-    products = [kernel for kernel in gpu_kernels(events) if "Gemm" in kernel]
+    products = [kernel for kernel in gpu_kernels(events) if "warpgemm::mainloop::" in kernel]
     assert len(products) == (3 if gradients else 1)
     assert POLICIES[plan.instruction] in products[0]
     assert all(any(POLICIES[instruction] in kernel for instruction in able) for kernel in products)
@@ -187,4 +187,4 @@ def test_compiled_code_obeys_use_arch_forward_and_backward():
             with wg.use_arch(arch):
                 y = compiled(x, w)
             torch.autograd.grad(y, (x, w), y)
-        assert [family in kernel for kernel in gpu_kernels(events) if "Gemm" in kernel] == [True] * 3
+        assert [family in kernel for kernel in gpu_kernels(events) if "warpgemm::mainloop::" in kernel] == [True] * 3

@@ -122,7 +122,7 @@ def test_compiled_code_runs_our_kernels():
     step(compiled, x)
     with profiled() as events:
         step(compiled, x)
-    assert sum("warpgemm::" in name and "Gemm" in name for name in gpu_kernels(events)) == 12 + 6 + 7
+    assert sum("warpgemm::mainloop::" in name for name in gpu_kernels(events)) == 12 + 6 + 7
 
 
 @pytest.mark.parametrize("decomposed", [False, True])

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 def torchrun(processes, script, *arguments, **environment):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command += [f"--nproc-per-node={processes}", ROOT / script, *arguments]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    environment = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}", **environment}
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 

@@ -43,9 +43,7 @@ def test_the_ops_load_without_the_python_package():
 
 
 def test_a_missing_library_says_how_to_build(tmp_path):
-    (tmp_path / "warpgemm").mkdir()
-    for source in PACKAGE.glob("*.py"):
-        (tmp_path / "warpgemm" / source.name).write_text(source.read_text())
+    shutil.copytree(PACKAGE, tmp_path / "warpgemm", ignore=shutil.ignore_patterns("*.so"))
     assert "make clean build" in python("import warpgemm", cwd=tmp_path).stderr
 
 

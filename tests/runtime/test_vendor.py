@@ -19,10 +19,10 @@ def test_the_switch_that_forbids_split_k_is_obeyed(dtype, name):
     split = wg.linear(x, w)
     with wg.batch_invariant():
         whole = wg.linear(x, w)
-    assert "K divided" in wg.explain(x, w).reason
+    assert "K split" in wg.explain(x, w).reason
     try:
         setattr(settings, setting, (False, False))
-        assert "K divided" not in wg.explain(x, w).reason
+        assert "K split" not in wg.explain(x, w).reason
         assert torch.equal(wg.linear(x, w), whole)
         setattr(settings, setting, False)  # our split sums in fp32, which this allows
         assert torch.equal(wg.linear(x, w), split)

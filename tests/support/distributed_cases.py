@@ -16,7 +16,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from test_packed_state import packed_block
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -28,6 +27,7 @@ from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 import warpgemm as wg
 from support.families import build, forward
 from support.oracle import gpu_kernels, our_ops, profiled, vendor_products
+from support.packed import packed_block
 
 close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-5)
 
@@ -139,7 +139,7 @@ def tensor_parallel(mesh, converts_first=True, compiles=False):
     with profiled() as events:
         forward(run, x).sum().backward()
     if mesh.device_type == "cuda":
-        assert sum("warpgemm::" in name and "Gemm" in name for name in gpu_kernels(events)) == 3 * 15
+        assert sum("warpgemm::mainloop::" in name for name in gpu_kernels(events)) == 3 * 15
         assert [name for name in vendor_products(events) if name.startswith("aten::")] == []
     else:  # on the CPU our ops call ATen's
         calls = [event for event in events if event.name in ("aten::mm", "aten::addmm")]
