@@ -15,6 +15,7 @@
 #include "warpgemm/epilogue/io/wmma_iterator.cuh"
 #include "warpgemm/epilogue/scaled.h"
 #include "warpgemm/mainloop/pipeline.cuh"
+#include "warpgemm/plan/cache.h"
 #include "warpgemm/scheduler/raster.h"
 #include "warpgemm/scheduler/scheduler.h"
 #include "warpgemm/warp/mma_sync_tile.cuh"
@@ -244,6 +245,42 @@ void an_epilogue_knows_its_operands_and_whether_tma_can_move_them() {
   CHECK(!can_use_tma(epilogue::ActivationBackward<true>{.gate = tile, .grad_gate = tile, .grad_up = tile}));
 }
 
+void a_cached_plan_is_the_one_that_the_planner_would_make() {
+  const auto kernel = [](int tile) {
+    return plan::Kernel{.arch = Arch::Sm80,
+                        .type = DataType::Float16,
+                        .results = DataType::Float16,
+                        .epilogue = "linear",
+                        .tile_m = tile,
+                        .tile_n = tile,
+                        .tile_k = 64,
+                        .output_columns = tile,
+                        .stages = 3,
+                        .rate = 1024,
+                        .shared_bytes = 1024,
+                        .can_split_in_workspace = true};
+  };
+  const plan::Kernel kernels[] = {kernel(64), kernel(128)};
+  const plan::Target build[] = {{.capability = 80, .is_ptx = false}};
+  alignas(16) static char memory[64];
+  plan::PlanCache cache;
+  std::set<std::tuple<const plan::Kernel*, int, bool>> seen;
+  for (int i = 0; i < 2000; ++i) {
+    const int size = 64 << std::rand() % 2 * 6, k = 1 << 16;
+    const Matrix a{
+        .data = memory + std::rand() % 3 * 8, .type = DataType::Float16, .row_stride = k, .column_stride = 1};
+    const Problem problem{.m = size, .n = size, .k = k, .a = a, .b = a};
+    const plan::EpilogueSummary epilogue{.name = "linear", .results = a.type, .is_linear_in_acc = std::rand() % 2 == 0};
+    const plan::Machine machine{.device = {80, 54 << std::rand() % 2, 1 << 16}, .build = build, .kernels = kernels};
+    const plan::Request request{.allows_split_k = std::rand() % 2 == 0};
+    const plan::Plan got = cache.choose(problem, epilogue, machine, request);
+    const plan::Plan want = plan::choose(problem, epilogue, machine, request);
+    CHECK(got.kernel == want.kernel && got.split_k == want.split_k && got.realigns == want.realigns);
+    seen.emplace(want.kernel, want.split_k.workspace, want.realigns[0]);
+  }
+  CHECK(seen.size() >= 8);
+}
+
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
 double exactly(Activation activation, double x) {
@@ -350,6 +387,7 @@ const std::map<std::string, void (*)()> kTests = {
     TEST(the_raster_keeps_a_wave_compact),
     TEST(the_raster_reaches_the_largest_sizes),
     TEST(an_epilogue_knows_its_operands_and_whether_tma_can_move_them),
+    TEST(a_cached_plan_is_the_one_that_the_planner_would_make),
     TEST(a_divisor_is_exact),
     TEST(shares_of_k_cover_it_once_and_evenly),
     TEST(a_pipeline_state_skips_as_it_advances),

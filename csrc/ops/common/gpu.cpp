@@ -10,6 +10,7 @@
 #include <atomic>
 
 #include "ops/introspection.h"
+#include "warpgemm/plan/cache.h"
 
 namespace warpgemm::ops {
 namespace {
@@ -98,7 +99,11 @@ plan::Plan Gpu::plan(const Problem& problem, const plan::EpilogueSummary& epilog
     request.op_class = machine.kernels.front().op_class;
     request.split_k = {.cluster = only.cluster_splits, .workspace = only.workspace_splits};
   }
-  const plan::Plan chosen = plan::choose(problem, epilogue, machine, with_pytorch_settings(request, problem.a.type));
+  request = with_pytorch_settings(request, problem.a.type);
+  static thread_local plan::PlanCache cache;
+  const bool is_real = only.index < 0 && machine.build.data() == kernels::build_targets().data();
+  const plan::Plan chosen =
+      is_real ? cache.choose(problem, epilogue, machine, request) : plan::choose(problem, epilogue, machine, request);
   TORCH_CHECK_VALUE(chosen.outcome != plan::Outcome::Refused || (has_alternative && only.index < 0),
                     "warpgemm: ", plan::explain(chosen, problem, epilogue, machine, request).reason);
   if (chosen.kernel != nullptr) checked_extent(plan::tile_count(*chosen.kernel, problem), "tiles");

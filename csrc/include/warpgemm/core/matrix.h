@@ -22,6 +22,7 @@ struct Matrix {
   DataType type = DataType::Float32;
   std::int64_t batch_stride = 0, row_stride = 0, column_stride = 0;
 
+  bool operator==(const Matrix&) const = default;
   WARPGEMM_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
   template <class Element>

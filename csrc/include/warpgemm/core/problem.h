@@ -23,6 +23,7 @@ struct Problem {
   Matrix metadata;
   int group = 0;
 
+  bool operator==(const Problem&) const = default;
   [[nodiscard]] WARPGEMM_HOST_DEVICE int k_segments() const { return a2 ? 2 : 1; }
   [[nodiscard]] int k_tiles(int tile_k) const { return k_segments() * ceil_div(k, tile_k); }
   [[nodiscard]] Extent a_extent() const { return {batch, m, k}; }
@@ -41,6 +42,7 @@ struct SplitK {
   // the Problem's batch, whose matrices all share one a and one b.
   int workspace = 1;
 
+  bool operator==(const SplitK&) const = default;
   [[nodiscard]] int parts() const { return cluster * workspace; }
 };
 

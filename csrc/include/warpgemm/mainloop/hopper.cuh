@@ -205,8 +205,10 @@ struct Hopper {
         int reading = start_k_tile(false);
         after_first();
         row_sums.add(storage_.stages + reading * Loader::kBytes);
+        // Counting down keeps the bound out of the loop, where ptxas would load it again between two wgmma
+        // instructions.
 #pragma unroll 1
-        for (int i = 1; i < k_tiles; ++i) {
+        for (int left = k_tiles - 1; left > 0; --left) {
           const int next = start_k_tile(true);
           tile.wait_previous();
           pipeline.release(reading);

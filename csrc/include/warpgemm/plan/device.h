@@ -11,6 +11,8 @@ struct Device {
   int capability;  // 10 * major + minor
   int sm_count;
   int shared_bytes;  // the most that one block can opt in to
+
+  bool operator==(const Device&) const = default;
 };
 
 // One form in which the library was compiled.

@@ -48,6 +48,8 @@ struct EpilogueSummary {
   bool is_common = true;          // TMA can move its operands, and its activation is one of ActivationSet::Common
   bool is_linear_in_acc = false;  // it only scales and stores, so that it can be applied to each part of a split K
 
+  bool operator==(const EpilogueSummary&) const = default;
+
   template <epilogue::Epilogue Epilogue>
   static EpilogueSummary of(const Epilogue& epilogue, Extent output, DataType results) {
     EpilogueSummary summary{.name = Epilogue::kName, .results = results, .accumulators = Epilogue::kAccumulators};

@@ -15,6 +15,8 @@ struct Request {
   bool allows_split_k = true;
   bool batch_invariant = false;  // choose only among kernels that give a row the same bits
   std::optional<SplitK> split_k;
+
+  bool operator==(const Request&) const = default;
 };
 
 }  // namespace warpgemm::plan

@@ -1,0 +1,61 @@
+// Remembers recent plans. Estimating every kernel takes microseconds, and a model repeats a few shapes at every step.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <vector>
+
+#include "warpgemm/plan/planner.h"
+
+namespace warpgemm::plan {
+
+// A direct-mapped cache for one thread and one table of kernels.
+class PlanCache {
+ public:
+  const Plan& choose(const Problem& problem, const EpilogueSummary& epilogue, const Machine& machine,
+                     const Request& request) {
+    const Key key{
+        .problem = without_addresses(problem), .epilogue = epilogue, .device = machine.device, .request = request};
+    Entry& entry = entries_.at(slot(problem));
+    // The planner is given only what the key holds, so a cached plan cannot differ from a new one.
+    if (entry.key != key) entry = {.key = key, .plan = plan::choose(key.problem, epilogue, machine, request)};
+    return entry.plan;
+  }
+
+ private:
+  static constexpr unsigned kSlotBits = 8;
+
+  struct Key {
+    Problem problem;
+    EpilogueSummary epilogue;
+    Device device;
+    Request request;
+
+    bool operator==(const Key&) const = default;
+  };
+
+  struct Entry {
+    Key key;
+    Plan plan;
+  };
+
+  // Of each address, it keeps only whether it is null, and its alignment.
+  static Problem without_addresses(Problem problem) {
+    alignas(kVectorBytes) static std::array<char, kVectorBytes> stand_in;
+    for (Matrix* matrix : {&problem.a, &problem.b, &problem.a2, &problem.b2, &problem.row_sums, &problem.metadata}) {
+      if (*matrix) matrix->data = &stand_in.at(std::bit_cast<std::uintptr_t>(matrix->data) % kVectorBytes);
+    }
+    return problem;
+  }
+
+  static std::size_t slot(const Problem& problem) {
+    std::uint64_t hash = problem.b.column_stride;  // a square layer's forward and backward products differ only in this
+    for (const int size : {problem.m, problem.n, problem.k}) hash = (hash + size) * 0x9e3779b97f4a7c15;
+    return hash >> (64 - kSlotBits);
+  }
+
+  std::vector<Entry> entries_ = std::vector<Entry>(1U << kSlotBits);
+};
+
+}  // namespace warpgemm::plan
