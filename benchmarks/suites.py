@@ -1,4 +1,4 @@
-"""What is timed: each suite's shapes, and who competes on them."""
+"""What is timed on named shapes: each suite's shapes, and who competes on them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import warpgemm as wg
+from benchmarks.shapes import BANDS
 
 Function = Callable[..., Tensor | tuple[Tensor, ...]]
 Size = tuple[int, int, int]  # a layer's (M, N, K)
@@ -25,6 +26,9 @@ CUBE = (4096, 4096, 4096)
 NAMES = ("dtypes", "families", *ROWS, "odd", "long", "invariant", "gelu", "swiglu", "train", "host")
 PACKED_NAMES = ("sparse", "fp8", "int8", "int8_weight", "int4_weight")  # in packed.py
 MODEL_NAMES = ("models", "compiled")  # in models.py
+DRAWN_NAMES = (*BANDS, "after_pytorch", "sustained", "random_train")  # in drawn.py
+CLIFF_NAMES = ("thin", "rows")  # in cliffs.py
+ALL_NAMES = NAMES + DRAWN_NAMES + CLIFF_NAMES + PACKED_NAMES + MODEL_NAMES
 
 
 @dataclass
@@ -47,6 +51,10 @@ class Case:
     prepare: Callable[..., list[Any]] | None = None  # adds other forms of the operands, which every contender is given
     shrinks: int = 1  # how many times fewer bytes than the operands the smallest of those forms has
     rivals: dict[str, Function] = field(default_factory=dict)  # the fastest of which gives a second ratio
+    row_axis: int | None = None  # the first operand's axis that indexes the result's rows, if no other operand has one
+    rounds: int = 9
+    is_sustained: bool = False  # each contender runs alone for seconds, instead of in interleaved rounds
+    seed: int | None = None  # that the size was drawn from
 
 
 def _autotuned(function: Function, wanted: bool) -> dict[str, Function]:
@@ -54,15 +62,16 @@ def _autotuned(function: Function, wanted: bool) -> dict[str, Function]:
     return {"max-autotune": torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False)} if wanted else {}
 
 
-def _products(suite: str, size: Size, autotune: bool, dtype: torch.dtype = torch.bfloat16) -> Iterator[Case]:
-    """The three products of a layer in training."""
+def products(suite: str, size: Size, autotune: bool = False, dtype: torch.dtype = torch.bfloat16) -> Iterator[Case]:
+    """The three products of a layer in training: forward, input gradient and weight gradient."""
     m, n, k = size
     x, weight, gradient = ((m, k), 1.0), ((n, k), k**-0.5), ((m, n), 1.0)
     beside = _autotuned(lambda x, w: F.linear(x, w), autotune)
-    yield Case(suite, "forward", size, (x, weight), wg.linear, {"cuBLAS": F.linear}, beside, dtype=dtype)
-    yield Case(suite, "input gradient", size, (gradient, weight), wg.gemm, {"cuBLAS": torch.mm}, dtype=dtype)
+    case = partial(Case, suite, dtype=dtype)
+    yield case("forward", size, (x, weight), wg.linear, {"cuBLAS": F.linear}, beside, row_axis=0)
+    yield case("input gradient", size, (gradient, weight), wg.gemm, {"cuBLAS": torch.mm}, row_axis=0)
     peers: dict[str, Function] = {"cuBLAS": lambda dy, x: dy.T @ x}
-    yield Case(suite, "weight gradient", size, (gradient, x), lambda dy, x: wg.gemm(dy.T, x), peers, dtype=dtype)
+    yield case("weight gradient", size, (gradient, x), lambda dy, x: wg.gemm(dy.T, x), peers, row_axis=1)
 
 
 def _as_sm80(x: Tensor, weight: Tensor) -> Tensor:
@@ -139,7 +148,7 @@ def _eager_gated_mlp(residual: Tensor, x: Tensor, gate: Tensor, up: Tensor, down
     return F.linear(_eager_swiglu(x, gate, up), down) + residual
 
 
-def _train(size: Size, is_gated: bool, adds_input: bool) -> Case:
+def train(size: Size, is_gated: bool, adds_input: bool) -> Case:
     """The residual is the block's input if `adds_input`, and else a tensor of its own, as behind a norm."""
     m, n, k = size
     up, down = ((n, k), k**-0.5), ((k, n), n**-0.5)
@@ -173,31 +182,31 @@ def cases(suite: str, autotune: bool = False) -> Iterator[Case]:
     """`autotune` adds `torch.compile(mode="max-autotune")` beside each forward pass."""
     if suite in ROWS or suite == "odd":
         for size in ODD if suite == "odd" else _layer_sizes(suite):
-            yield from _products(suite, size, autotune)
+            yield from products(suite, size, autotune)
     elif suite == "dtypes":
         for name, dtype in {"fp16": torch.half, "tf32": torch.float, "fp32": torch.float, "fp64": torch.double}.items():
-            for case in _products(suite, CUBE, autotune, dtype):
+            for case in products(suite, CUBE, autotune, dtype):
                 yield replace(case, work=f"{name} {case.work}", allows_tf32=name == "tf32")
     elif suite == "families":
-        yield replace(next(_products(suite, CUBE, False)), work="mma.sync bf16", ours=_as_sm80)
+        yield replace(next(products(suite, CUBE)), work="mma.sync bf16", ours=_as_sm80)
         for n, k in LAYERS:
-            yield replace(next(_products(suite, (16, n, k), False)), work="mma.sync bf16, 16 rows", ours=_as_sm80)
+            yield replace(next(products(suite, (16, n, k))), work="mma.sync bf16, 16 rows", ours=_as_sm80)
         wmma = partial(wg.linear, op_class=wg.OpClass.WmmaTensorOp)
-        yield replace(next(_products(suite, CUBE, False, torch.half)), work="WMMA fp16", ours=wmma)
+        yield replace(next(products(suite, CUBE, dtype=torch.half)), work="WMMA fp16", ours=wmma)
     elif suite == "long":
-        yield from (list(_products(suite, size, False))[-1] for size in LONG)
+        yield from (list(products(suite, size))[-1] for size in LONG)
     elif suite == "invariant":
-        yield from (replace(next(_products(suite, size, False)), ours=_invariant) for size in _layer_sizes(*ROWS))
+        yield from (replace(next(products(suite, size)), ours=_invariant) for size in _layer_sizes(*ROWS))
     elif suite == "gelu":
         yield from _gelu_cases(autotune)
     elif suite == "swiglu":
         yield from (_swiglu(size, autotune) for size in SWIGLU)
     elif suite == "train":
-        yield from (_train(size, size in SWIGLU, adds_input) for size in GELU + SWIGLU for adds_input in (True, False))
+        yield from (train(size, size in SWIGLU, adds_input) for size in GELU + SWIGLU for adds_input in (True, False))
     elif suite == "host":
         for with_grad in (False, True):
             case = _gelu(suite, "with grad" if with_grad else "without grad", (8, 256, 256))
             case.times_host, case.with_grad = True, with_grad
             yield case
     else:
-        raise ValueError(f"suite {suite!r} is unknown; the suites are {', '.join(NAMES + PACKED_NAMES + MODEL_NAMES)}")
+        raise ValueError(f"suite {suite!r} is unknown; the suites are {', '.join(ALL_NAMES)}")
