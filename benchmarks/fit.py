@@ -53,7 +53,7 @@ def read(path: Path) -> list[Timed]:
     timed = []
     for row in record["problems"]:
         timings = row.pop("timings")
-        ways = {(indices[name], cluster, parts): time for name, cluster, parts, time in timings if name in indices}
+        ways = {(indices[name], *options): time for name, options, time in timings if name in indices}
         timed.append(Timed(Problem(**row), ways, record["sm_count"]))
     return [one for one in timed if one.pairs(_C._rates())]
 

@@ -38,7 +38,26 @@ using Cooperative = HopperConfig<Schedule::Cooperative, Tile, Stages, SubtileCol
 template <class Tile, int Stages, int SubtileColumns, int StagingBuffers, class Cluster = Shape<1, 1>>
 using PingPong = HopperConfig<Schedule::PingPong, Tile, Stages, SubtileColumns, StagingBuffers, Cluster>;
 
+// With the tokens along wgmma's N, from `FewestRows` to the Tile's M. These kernels are all lean.
+template <Schedule How, class TileShape, int FewestRows, int PipelineKiB, int StagingBuffers>
+struct SwappedConfig {
+  using Tile = TileShape;
+  static constexpr Schedule kSchedule = How;
+  static constexpr int kFewestRows = FewestRows, kPipelineBytes = PipelineKiB * 1024;
+  static constexpr int kSubtileColumns = 32, kStagingBuffers = StagingBuffers;
+  static constexpr epilogue::ActivationSet kStagedActivations = epilogue::ActivationSet::Common;
+  static constexpr bool kHasDirectIo = false;
+};
+
 // clang-format off
+// Each is named for its rows of the weight.
+struct Swapped64          : SwappedConfig<Schedule::Cooperative, Shape<256,  64>, 16, 208, 4> {};
+struct Swapped128         : SwappedConfig<Schedule::Cooperative, Shape<256, 128>, 16, 201, 3> {};
+struct Swapped192         : SwappedConfig<Schedule::Cooperative, Shape<192, 192>, 48, 201, 2> {};
+struct Swapped256         : SwappedConfig<Schedule::Cooperative, Shape<160, 256>, 48, 208, 2> {};
+struct Swapped128PingPong : SwappedConfig<Schedule::PingPong,    Shape<192, 128>, 64, 201, 3> {};
+struct SwappedBackward    : SwappedConfig<Schedule::PingPong,    Shape<160, 128>, 64, 161, 8> {};
+
 // For many waves and a long K, these move the least data for their products.
 struct Cooperative128x256Cluster2 : Cooperative<Shape<128, 256>, 4, 64, 2, Shape<2, 1>> {};
 struct Cooperative128x224Cluster2 : Cooperative<Shape<128, 224>, 4, 32, 6, Shape<2, 1>> {};

@@ -28,4 +28,11 @@ WARPGEMM_FAMILY(hidden_layer, fp16, bf16) {
   add_multistage<MmaSync<Half>, Small<4>, GatedBackward, kK, kMN>(table, 1024);
 }
 
+// With the tokens along wgmma's N.
+WARPGEMM_FAMILY(swapped_hidden_layer, fp16, bf16) {
+  add_swapped<Half, kK, kK, epilogue::Gated, Swapped128PingPong>(table);
+  add_swapped<Half, kK, kMN, epilogue::ActivationBackward<false>, SwappedBackward>(table);
+  add_swapped<Half, kK, kMN, epilogue::ActivationBackward<true>, SwappedBackward>(table);
+}
+
 }  // namespace warpgemm::kernels

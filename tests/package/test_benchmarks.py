@@ -69,7 +69,7 @@ def test_the_fit_follows_another_gpus_timings(tmp_path):
     names, rows = [kernel.name for kernel in _C._kernels()], []
     for problem in list(sweep.problems())[::17]:
         ways = problem.estimates(114, other).items()
-        timings = [(names[i], *split, cycles / fit.CYCLES_A_MICROSECOND) for (i, *split), cycles in ways]
+        timings = [(names[i], split, cycles / fit.CYCLES_A_MICROSECOND) for (i, *split), cycles in ways]
         rows.append({**vars(problem), "timings": timings})
     (tmp_path / "sweep.json").write_text(json.dumps({"sm_count": 114, "problems": rows}))
     timed = fit.read(tmp_path / "sweep.json")

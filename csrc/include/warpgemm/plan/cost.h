@@ -8,6 +8,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 
@@ -54,6 +55,7 @@ class CostModel {
   [[nodiscard]] double pass(double bytes) const { return kPassCycles + (bytes / (rates_.memory * sms_)); }
 
   [[nodiscard]] double product(const Kernel& kernel, SplitK split) const {
+    if (kernel.loop == MainLoop::DotProduct) return dot_products();
     const int parts = split.parts();
     const std::int64_t blocks = std::max<std::int64_t>(tile_count(kernel, problem_) * parts, 1);
     const int k_tiles = ceil_div(problem_.k_tiles(kernel.tile_k), parts);
@@ -71,19 +73,23 @@ class CostModel {
     const double loop = k_tiles * k_tile(kernel, split, blocks, l2);
     const double ending = epilogue(kernel);
     const double paid_waves = waves - (rates_.spare_power * (waves - filled));
-    // Ping-pong hides each epilogue but the last, the better the shorter it is beside the loop.
+    // Ping-pong hides each epilogue but the last, the better the shorter it is beside the loop. But each of the
+    // two consumers still runs half of the loops and epilogues, one after the other.
     const double shown = rates_.unhidden * ending * ending / std::max(loop + ending, 1.0);
-    const double computing = kernel.schedule == Schedule::PingPong
-                                 ? (paid_waves * loop) + ((waves - 1) * shown) + ending
-                                 : paid_waves * (loop + ending);
+    const double alternating =
+        std::max((paid_waves * loop) + ((waves - 1) * shown) + ending, ((waves * (loop + ending)) + ending) / 2);
+    const double computing = kernel.schedule == Schedule::PingPong ? alternating : paid_waves * (loop + ending);
     const double streaming = bytes_ / (rates_.memory * sms_) * (1 + (rates_.half_idle * ((waves / filled) - 1))) *
                              (1 + (rates_.cluster_split_memory * (split.cluster - 1)));
-    return start(kernel, l2) + longer(computing, streaming) + reduction(kernel, split);
+    return start(kernel, blocks, l2) + longer(computing, streaming) +
+           (rates_.overlap * std::min(computing, streaming)) + reduction(kernel, split);
   }
 
  private:
   static constexpr double kPassCycles = 3000, kMultistageLaunchCycles = 4000, kMultistageWaitCycles = 400;
-  static constexpr double kUnalignedRate = 10;  // bytes a cycle that one block reads element by element
+  static constexpr double kDirectCycles = 0.15;  // more for each output of a Hopper epilogue that cannot use TMA
+  static constexpr double kDotProductRate = 24;  // multiply-adds a cycle on one SM
+  static constexpr double kUnalignedRate = 10;   // bytes a cycle that one block reads element by element
 
   // A packed weight's bytes, over those of a 16-bit one.
   static double share_of_bytes(Packing packing) {
@@ -100,7 +106,7 @@ class CostModel {
 
   // The fragments of 64 rows in which wgmma multiplies a tile.
   static int fragments(const Kernel& kernel) {
-    return ceil_div(kernel.packing == Packing::None ? kernel.tile_m : kernel.tile_n, 64);
+    return ceil_div(kernel.swaps_operands ? kernel.tile_n : kernel.tile_m, 64);
   }
 
   // Three ways for two limits to get in each other's way, from much to little. The last is a maximum that still grows
@@ -109,17 +115,28 @@ class CostModel {
   static double overlapped(double first, double second) { return std::sqrt(together(first * first, second * second)); }
   static double longer(double first, double second) { return std::sqrt(overlapped(first * first, second * second)); }
 
-  [[nodiscard]] double start(const Kernel& kernel, const scheduler::L2Policy& l2) const {
+  // Each output also pays for its epilogue, about as much as for 16 terms.
+  [[nodiscard]] double dot_products() const {
+    const double terms =
+        1.0 * problem_.batch * problem_.m * problem_.n * ((1.0 * problem_.k_segments() * problem_.k) + 16);
+    return kMultistageLaunchCycles + std::max(terms / kDotProductRate, 1.3 * bytes_ / rates_.memory) / sms_;
+  }
+
+  [[nodiscard]] double start(const Kernel& kernel, std::int64_t blocks, const scheduler::L2Policy& l2) const {
     if (kernel.loop == MainLoop::Multistage) return kMultistageLaunchCycles;
     const bool has_one_consumer = fragments(kernel) == 1 && kernel.schedule == Schedule::Cooperative;
     const double cluster = has_one_consumer ? rates_.single_consumer_cluster : rates_.cluster;
-    return rates_.launch + (kernel.cluster_size() > 1 ? cluster : 0) + (l2.uses_pdl ? 0 : rates_.without_pdl);
+    return rates_.launch + (kernel.cluster_size() > 1 ? cluster : 0) + (l2.uses_pdl ? 0 : rates_.without_pdl) +
+           (kernel.has_runtime_tile() ? rates_.runtime_tile : 0) - (2 * blocks <= sms_ ? rates_.idle_launch : 0);
   }
 
   [[nodiscard]] double k_tile(const Kernel& kernel, SplitK split, std::int64_t blocks,
                               const scheduler::L2Policy& l2) const {
     const int line_bytes = kernel.tile_k * size_of(kernel.type);
-    const double a_bytes = 1.0 * std::min(kernel.tile_m, problem_.m) * line_bytes / kernel.cluster_n;
+    const bool has_panels = kernel.has_runtime_tile() && kernel.major_a == Major::MN && kernel.tile_m % 64 != 0;
+    const double a_rows =
+        has_panels ? rates_.misaligned_panel * round_up(kernel.tile_m, 64) : std::min(kernel.tile_m, problem_.m);
+    const double a_bytes = a_rows * line_bytes / kernel.cluster_n;
     const double b_bytes = share_of_bytes(kernel.packing) * kernel.tile_n * line_bytes / kernel.cluster_m;
     if (kernel.loads_unaligned) return (a_bytes + b_bytes) / kUnalignedRate;
 
@@ -145,20 +162,33 @@ class CostModel {
 
     const double shortest = k_lines(kernel) > 1 ? rates_.shortest_deep_k_tile : rates_.shortest_k_tile;
     const double filling = k_lines(kernel) * zero_lines(kernel) * rates_.zero_line;
-    return overlapped(std::max({multiplying(kernel), shortest, filling}), fetching);
+    // Consecutive clusters run down a raster group and share B, or if the group is one tile high, run along it and
+    // share A.
+    const double near = std::max(rates_.neighbours / kernel.cluster_size(), 1.0);
+    const double down =
+        std::min<double>(ceil_div(std::min(problem_.m, l2.raster_group_rows), kernel.tile_m * kernel.cluster_m), near);
+    const double across =
+        std::min<double>(ceil_div(problem_.n, kernel.output_columns * kernel.cluster_n), near / std::max(down, 1.0));
+    if (!is_alone)
+      fetching += busy * ((a_bytes / std::max(across, 1.0)) + (b_bytes / std::max(down, 1.0))) / rates_.l2_distinct;
+    const double waiting = rates_.load_latency / (kernel.stages - 1);
+    const double computing = std::max({multiplying(kernel), shortest, filling});
+    return overlapped(computing, overlapped(fetching, waiting)) *
+           (1 + (rates_.cluster_waiting * std::countr_zero(static_cast<unsigned>(kernel.cluster_size()))));
   }
 
   // A k-tile's fragments. Each pays for reading wgmma's A, and some for work in registers, which a single
   // consumer cannot hide behind another's products.
   [[nodiscard]] double multiplying(const Kernel& kernel) const {
-    const int columns = kernel.packing == Packing::None ? kernel.tile_n : kernel.tile_m;
+    const int columns = kernel.swaps_operands ? kernel.tile_m : kernel.tile_n;
     double more = std::array{0.0, rates_.sparse_metadata, rates_.unpacking_int8, rates_.unpacking_int4}.at(
         static_cast<std::size_t>(kernel.packing));
     if (kernel.type == DataType::Float8E4M3 || kernel.type == DataType::Float8E5M2)
       more = columns * rates_.fp8_promotion;
     if (fragments(kernel) == 1) more *= rates_.single_consumer;
-    return fragments(kernel) *
-           ((64.0 * columns * kernel.tile_k / kernel.rate) + (k_lines(kernel) * (rates_.reading_a + more)));
+    more += rates_.reading_a;
+    if ((kernel.swaps_operands ? kernel.major_b : kernel.major_a) == Major::MN) more += rates_.reading_mn_major;
+    return fragments(kernel) * ((64.0 * columns * kernel.tile_k / kernel.rate) + (k_lines(kernel) * more));
   }
 
   // The lines that TMA fills with zeros in each k-tile of an edge tile. A K-major A that no cluster shares has a box of
@@ -167,6 +197,8 @@ class CostModel {
     const auto past_edge = [](int size, int tile, int cluster) {
       return std::min(round_up(size, tile * cluster) - size, tile);
     };
+    if (kernel.has_runtime_tile())
+      return 1.0 * past_edge(problem_.m, kernel.tile_m, kernel.cluster_m) / kernel.cluster_n;
     const double of_b =
         1.0 * past_edge(problem_.n, kernel.output_columns, kernel.cluster_n) * kernel.tile_n / kernel.output_columns;
     const double of_a = kernel.major_a == Major::K && kernel.cluster_size() == 1
@@ -176,8 +208,14 @@ class CostModel {
   }
 
   [[nodiscard]] double epilogue(const Kernel& kernel) const {
+    const double each = (epilogue_.activation != Activation::None ? rates_.activated : 0) +
+                        (epilogue_.extra_tiles * rates_.moved) +
+                        (kernel.loop == MainLoop::Hopper && !epilogue_.can_use_tma ? kDirectCycles : 0);
+    if (kernel.has_runtime_tile()) {
+      return rates_.transposed_tile +
+             (round_up(kernel.tile_m, 32) * kernel.output_columns * (rates_.transposed_stored + each));
+    }
     const double storing = std::min(kernel.tile_m, round_up(problem_.m, 16)) * kernel.tile_n * rates_.stored;
-    const double each = (epilogue_.is_activated ? rates_.activated : 0) + (epilogue_.extra_tiles * rates_.moved);
     return rates_.tile + storing + (std::max(kernel.tile_m, 64) * kernel.output_columns * each);
   }
 
