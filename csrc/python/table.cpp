@@ -55,7 +55,8 @@ std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, std::s
                                        .results = kind.results,
                                        .accumulators = kind.tile_n / kind.output_columns,
                                        .extra_tiles = extra_tiles,
-                                       .activation = is_activated ? Activation::Gelu : Activation::None};
+                                       .activation = is_activated ? Activation::Gelu : Activation::None,
+                                       .only_scales = !is_activated && extra_tiles == 0};
   std::map<Choice, double> cycles;
   plan::each_plan(problem, epilogue, machine, {}, [&](const plan::Plan& plan) {
     if (plan.kernel->loop != plan::MainLoop::Hopper) return;

@@ -338,10 +338,10 @@ int main(int count, char** arguments) {
   using Sparse = Packed<Packing::Sparse, BFloat16>;
   using Int8 = Packed<Packing::Int8, BFloat16>;
   const int failures =
-      STRESS_SWAPPED(Swapped64, K, K, Linear<>) + STRESS_SWAPPED(Swapped192, MN, MN, Linear<>) +
-      STRESS_SWAPPED(Swapped256, K, K, Gated) + STRESS_SWAPPED(Swapped128PingPong, K, MN, Linear<>) +
+      STRESS_SWAPPED(Swapped64, K, K, Linear<>) + STRESS_SWAPPED(Swapped128, MN, MN, Linear<>) +
+      STRESS_SWAPPED(Swapped128PingPong, K, K, Gated) + STRESS_SWAPPED(Swapped192, K, MN, Linear<>) +
       STRESS_SWAPPED(SwappedBackward, K, MN, ActivationBackward<true>) +
-      STRESS(Cooperative128x256Cluster2, K, K, Linear<>) + STRESS(PingPong128x192Cluster2, K, MN, Linear<>) +
+      STRESS(Cooperative128x256Cluster2, K, K, Linear<>) + STRESS(Backward128x192, K, MN, Linear<>) +
       STRESS(PingPong128x128, MN, MN, Linear<>) + STRESS(Cooperative192x96, MN, MN, Linear<>) +
       STRESS(Cooperative128x64, K, K, Linear<>) + STRESS(Cooperative16x32, K, K, Linear<>) +
       STRESS(PingPong128x128, K, K, Gated) + STRESS(Cooperative64x64, K, K, Gated) +

@@ -58,7 +58,7 @@ def test_the_ratio_is_the_peers_time_over_ours():
 
 
 def test_the_planner_is_checked_on_shapes_that_it_was_not_fitted_to():
-    fitted, held_out = ({(p.n, p.k) for p in sweep.problems() if p.is_held_out == kind} for kind in (False, True))
+    fitted, held_out = ({(p.m, p.n, p.k) for p in sweep.problems() if p.is_held_out == kind} for kind in (False, True))
     assert fitted
     assert held_out
     assert not fitted & held_out

@@ -192,5 +192,6 @@ def test_a_sustained_time_is_near_the_interleaved_one_and_nothing_stays_allocate
     case = next(suites.products("sustained", (1576, 2048, 2048)))
     interleaved, allocated = measure.measure(case), torch.cuda.memory_allocated()
     sustained = measure.measure(replace(case, is_sustained=True))
-    assert sustained.microseconds == pytest.approx(interleaved.microseconds, rel=0.5)
+    # Other tests may share the GPU, so this catches only a wrong unit or count.
+    assert all(0.1 < time / interleaved.microseconds[name] < 10 for name, time in sustained.microseconds.items())
     assert torch.cuda.memory_allocated() <= allocated

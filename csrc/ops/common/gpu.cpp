@@ -173,7 +173,7 @@ void Gpu::launch_with_workspace(const plan::Plan& plan, const Problem& problem,
     return pass::StoredAccumulator{.extent = {.batch = parts, .rows = rows, .columns = columns},
                                    .first = view(workspace)};
   };
-  const bool only_scales = epilogue.is_affine() && !epilogue.bias;  // then a lighter pass will do
+  const bool only_scales = epilogue.only_scales();  // then a lighter pass will do
 
   Problem split = problem;
   split.batch = parts;

@@ -9,7 +9,6 @@
 #include "warpgemm/epilogue/io/stored_type.cuh"
 #include "warpgemm/epilogue/tile.cuh"
 #include "warpgemm/kernel/launch.cuh"
-#include "warpgemm/pass/vector.cuh"
 #include "warpgemm/scheduler/raster.h"
 
 namespace warpgemm::kernel {
@@ -62,8 +61,8 @@ class DotProductKernel {
     const auto has_vectors = [&](const Matrix& a, const Matrix& b) {
       return !a || (has_vector_rows(a, problem.a_extent()) && has_vector_rows(b, problem.b_extent()));
     };
-    // Each lane takes at least 16 terms.
-    const int lane_bits = std::bit_width(static_cast<unsigned>(std::clamp(problem.k / 16, 1, kWarpSize))) - 1;
+    // Each lane takes at least 32 terms.
+    const int lane_bits = std::bit_width(static_cast<unsigned>(std::clamp(problem.k / 32, 1, kWarpSize))) - 1;
     return kernel::launch<DotProductKernel>(
         {.problem = problem,
          .epilogue = epilogue,
@@ -71,7 +70,7 @@ class DotProductKernel {
          .shorter_side = scheduler::Divisor(std::min(problem.m, problem.n)),
          .outputs = static_cast<unsigned>(outputs),
          .lane_bits = lane_bits,
-         .has_vectors = problem.k % pass::kVectorElements == 0 && has_vectors(problem.a, problem.b) &&
+         .has_vectors = problem.k % kVectorElements == 0 && has_vectors(problem.a, problem.b) &&
                         has_vectors(problem.a2, problem.b2)},
         {.blocks = static_cast<int>(ceil_div<std::int64_t>(outputs, kThreads >> lane_bits))}, queue);
   }
@@ -102,26 +101,31 @@ class DotProductKernel {
   }
 
  private:
+  static constexpr int kVectorElements = kVectorBytes / sizeof(Element);
+
+  struct alignas(kVectorBytes) Pairs {
+    std::uint32_t words[4];
+  };
+
   // These two give one lane's part of the sum. They load a whole batch of terms before they use the first.
   static WARPGEMM_DEVICE float by_vectors(const Matrix& a, const Matrix& b, Position at, int k, int lane, int lanes) {
-    using Vector = pass::Vector<Element>;
-    constexpr int kBatch = 2;
-    const unsigned step = lanes * pass::kVectorElements;
+    constexpr int kBatch = 4;
+    const auto* from_a = reinterpret_cast<const Pairs*>(a.at<Element>({at.batch, at.row, 0}));
+    const auto* from_b = reinterpret_cast<const Pairs*>(b.at<Element>({at.batch, at.column, 0}));
+    const int vectors = k / kVectorElements;
     float acc = 0;
 #pragma unroll 1
-    for (unsigned first = lane * pass::kVectorElements; first < k; first += kBatch * step) {
-      Vector of_a[kBatch] = {}, of_b[kBatch] = {};
+    for (int first = lane; first < vectors; first += kBatch * lanes) {
+      Pairs of_a[kBatch] = {}, of_b[kBatch] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int column = static_cast<int>(first + i * step);
-        if (column >= k) continue;
-        of_a[i] = Vector::load_whole(a, {at.batch, at.row, column});
-        of_b[i] = Vector::load_whole(b, {at.batch, at.column, column});
+        if (const int index = first + i * lanes; index < vectors) of_a[i] = from_a[index], of_b[i] = from_b[index];
       }
 #pragma unroll
-      for (int i = 0; i < kBatch * pass::kVectorElements; ++i) {
-        acc = fmaf(widen(of_a[i / pass::kVectorElements].elements[i % pass::kVectorElements]),
-                   widen(of_b[i / pass::kVectorElements].elements[i % pass::kVectorElements]), acc);
+      for (int i = 0; i < kBatch * 4; ++i) {
+        const float2 x = ElementTraits<Element>::unpack(of_a[i / 4].words[i % 4]);
+        const float2 y = ElementTraits<Element>::unpack(of_b[i / 4].words[i % 4]);
+        acc = fmaf(x.y, y.y, fmaf(x.x, y.x, acc));
       }
     }
     return acc;

@@ -70,6 +70,7 @@ struct EpilogueSummary {
   int extra_tiles = 0;  // the matrices of the output's shape that it reads or writes, besides one output
   Activation activation = Activation::None;
   bool can_use_tma = true;
+  bool only_scales = false;  // and stores: it has no other operand, and no activation
 
   bool operator==(const EpilogueSummary&) const = default;
 
@@ -81,6 +82,7 @@ struct EpilogueSummary {
     summary.extra_tiles = tiles > 1 ? tiles - 1 : 0;
     summary.activation = epilogue::activation_of(epilogue);
     summary.can_use_tma = epilogue::can_use_tma(epilogue, output, results);
+    if constexpr (requires { epilogue.only_scales(); }) summary.only_scales = epilogue.only_scales();
     return summary;
   }
 };

@@ -125,7 +125,8 @@ inline int rank(const Kernel& kernel, const Problem& problem, const Device& devi
 // Calls `use` with each split of K that is worth an estimate: none, and those that still fit one wave. Any split
 // changes the order of the sum.
 template <class Use>
-void each_split(const Kernel& kernel, const Problem& problem, const Device& device, const Request& request, Use use) {
+void each_split(const Kernel& kernel, const Problem& problem, const EpilogueSummary& epilogue, const Device& device,
+                const Request& request, Use use) {
   const bool can_use_workspace =
       kernel.can_split_in_workspace && problem.batch == 1 && !problem.a2 && problem.a.type != DataType::Int8;
   if (const std::optional<SplitK> asked = request.split_k) {
@@ -140,7 +141,10 @@ void each_split(const Kernel& kernel, const Problem& problem, const Device& devi
   const auto room = [&](int size) {
     return static_cast<int>(arch::sms_in_clusters(device.sm_count, size) / size / tiles);
   };
-  if (const int count = std::min(room(1), most_parts); can_use_workspace && count > 1) use(SplitK{.workspace = count});
+  // A fused epilogue stays in the product's kernel, unless the output is too small to fill the GPU in any other way.
+  const int fewest = epilogue.only_scales ? 2 : 4 * SplitK::kLargestCluster;
+  if (const int count = std::min(room(1), most_parts); can_use_workspace && count >= fewest)
+    use(SplitK{.workspace = count});
   const int largest = std::min(kernel.can_split_in_cluster ? SplitK::kLargestCluster : 1, most_parts);
   for (int size = 2; size <= largest && room(size) > 0; ++size) use(SplitK{.cluster = size});
 }
@@ -184,7 +188,7 @@ bool each_plan(const Problem& problem, const EpilogueSummary& epilogue, const Ma
       plan.cycles = other_passes + cost.product(plan.instance(), plan.split_k);
       use(plan);
     };
-    each_split(kernel, problem, device, request, [&](SplitK split) {
+    each_split(kernel, problem, epilogue, device, request, [&](SplitK split) {
       plan.split_k = split;
       if (!kernel.has_runtime_tile() || request.tile) return estimate(request.tile.value_or(RuntimeTile()));
       each_runtime_tile(kernel, problem, device, estimate);
