@@ -125,8 +125,22 @@ def best(work, *size):
 
 
 def test_clusters_of_four_are_chosen_only_where_they_cost_no_further_wave():
-    assert "_1x4_" in best("sparse", 768, 10240, 4096)[0].name  # 240 tiles
-    assert "_1x2_" in best("sparse", 768, 11264, 4096)[0].name  # 264
+    assert "_1x4_" in best("sparse", 3721, 1472, 1024)[0].name  # 180 tiles: two waves in any cluster
+    assert "_1x2_" in best("sparse", 8192, 4096, 4096)[0].name  # 1024: eight waves, or nine in clusters of four
+
+
+@pytest.mark.parametrize("size", [(777, 18944, 3584), (1576, 4096, 4096), (917, 3136, 2240)])
+def test_a_ragged_row_count_gets_tiles_that_fit_it(size):
+    chosen = plan(*size)
+    assert "swapped" in chosen.kernel
+    assert -size[0] % chosen.tile[0] < 0.05 * size[0]
+
+
+def test_a_thin_output_gets_dot_products_unless_that_would_change_its_bits():
+    for size in [(1, 4096, 4100), (10**6, 1, 64)]:
+        assert "dot product" in plan(*size).reason
+        assert plan(*size, batch_invariant=True).instruction == "wgmma"
+    assert plan(1, 4096, 4096).instruction == "wgmma"
 
 
 def test_a_long_weight_gradient_is_split_in_a_workspace_with_its_bias_too():

@@ -135,7 +135,8 @@ class CostModel {
         std::max(multiplying(kernel), k_lines(kernel) > 1 ? rates_.shortest_deep_k_tile : rates_.shortest_k_tile);
     const double computing = usual + edge_delay(kernel, usual, waves) + (multicasts ? rates_.cluster_k_tile : 0) +
                              (kernel.has_runtime_tile() ? rates_.runtime_k_tile : 0);
-    const double drift = multicasts ? 1 : 1 + (rates_.drift * std::log2(waves));
+    const double drift_rate = kernel.packing == Packing::Sparse ? rates_.sparse_drift : rates_.drift;
+    const double drift = multicasts ? 1 : 1 + (drift_rate * std::log2(waves));
     const double waiting = (rates_.load_latency + (multicasts ? rates_.multicast_latency : 0)) / (kernel.stages - 1);
     return overlapped(computing, overlapped(drift * fetching(kernel, split, blocks), waiting));
   }

@@ -51,6 +51,7 @@ struct Rates {
   double neighbours = 9.27;              // the number of consecutive blocks whose requests can merge
   double misaligned_panel = 1.62;        // on the bytes of an MN-major tile that starts within a cache line
   double drift = 0.0694;                 // L2's loss each time that the waves double, as neighbours fall out of step
+  double sparse_drift = 0.103;           // the same for a sparse product
   double edge_waves = 3.24;              // on the share of a block's tiles that lie at an edge
   double row_sum_pass = 5;               // on the passes that sum rows for a kernel that cannot
   double single_consumer = 1.47;         // on work in registers, for a block's only warpgroup
@@ -101,6 +102,7 @@ inline constexpr std::array kRateNames = {
     RateName{"neighbours", &Rates::neighbours},
     RateName{"misaligned_panel", &Rates::misaligned_panel},
     RateName{"drift", &Rates::drift},
+    RateName{"sparse_drift", &Rates::sparse_drift},
     RateName{"edge_waves", &Rates::edge_waves},
     RateName{"row_sum_pass", &Rates::row_sum_pass},
     RateName{"single_consumer", &Rates::single_consumer},
