@@ -47,7 +47,7 @@ plan::Machine describe_machine(c10::DeviceIndex index) {
 }  // namespace
 
 void force_kernel(std::optional<std::size_t> index, SplitK split, RuntimeTile tile) {
-  constexpr int kMostWorkspaceSplits = 1 << 16;
+  constexpr int kMostWorkspaceSplits = 65536;
   TORCH_CHECK_VALUE(!index || *index < kernels::table().size(), "warpgemm: there is no kernel ", index.value_or(0));
   TORCH_CHECK_VALUE(split.cluster >= 1 && split.cluster <= SplitK::kLargestCluster && split.workspace >= 1 &&
                         split.workspace <= kMostWorkspaceSplits,
