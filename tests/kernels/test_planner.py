@@ -141,6 +141,7 @@ def test_a_thin_output_gets_dot_products_unless_that_would_change_its_bits():
         assert "dot product" in plan(*size).reason
         assert plan(*size, batch_invariant=True).instruction == "wgmma"
     assert plan(1, 4096, 4096).instruction == "wgmma"
+    assert plan(1, 768, 2304, transposed=(False, True)).instruction == "wgmma"
 
 
 def test_a_long_weight_gradient_is_split_in_a_workspace_with_its_bias_too():

@@ -79,9 +79,10 @@ class CostModel {
 
  private:
   static constexpr double kPassCycles = 3000, kMultistageLaunchCycles = 4000, kMultistageWaitCycles = 400;
-  static constexpr double kDirectCycles = 0.15;  // more for each output of a Hopper epilogue that cannot use TMA
-  static constexpr double kDotProductRate = 24;  // multiply-adds a cycle on one SM
-  static constexpr double kUnalignedRate = 10;   // bytes a cycle that one block reads element by element
+  static constexpr double kMultistageRateOfA = 75, kMultistageRateOfB = 51;  // bytes a cycle from L2
+  static constexpr double kDirectCycles = 0.15;  // more for each output, unless the epilogue has aligned 16-bit rows
+  static constexpr double kDotProductRate = 24, kScatteredDotProductRate = 0.6;  // multiply-adds a cycle on one SM
+  static constexpr double kUnalignedRate = 10;  // bytes a cycle that one block reads element by element
 
   // A packed weight's bytes, over those of a 16-bit one.
   static double share_of_bytes(Packing packing) {
@@ -107,11 +108,14 @@ class CostModel {
   static double overlapped(double first, double second) { return std::sqrt(together(first * first, second * second)); }
   static double longer(double first, double second) { return std::sqrt(overlapped(first * first, second * second)); }
 
-  // Each output also pays for its epilogue, about as much as for 16 terms.
+  // Each output also pays for its epilogue, about as much as for 16 terms. From 64 terms on, adjacent lanes run along
+  // K, and read a sector for each element unless K is contiguous.
   [[nodiscard]] double dot_products() const {
+    const bool is_scattered = problem_.k >= 64 && (problem_.a.column_stride != 1 || problem_.b.column_stride != 1);
     const double terms =
         1.0 * problem_.batch * problem_.m * problem_.n * ((1.0 * problem_.k_segments() * problem_.k) + 16);
-    return kMultistageLaunchCycles + std::max(terms / kDotProductRate, 1.3 * bytes_ / rates_.memory) / sms_;
+    const double multiplying = terms / (is_scattered ? kScatteredDotProductRate : kDotProductRate);
+    return kMultistageLaunchCycles + (std::max(multiplying, 1.3 * bytes_ / rates_.memory) / sms_);
   }
 
   [[nodiscard]] double start(const Kernel& kernel, std::int64_t blocks) const {
@@ -127,7 +131,9 @@ class CostModel {
       const double waiting = kMultistageWaitCycles * 4 / std::max(kernel.stages, 4);
       const double sharing = std::clamp<double>(waves, 1, std::max(shared_bytes_ / kernel.shared_bytes, 1));
       const double products = 1.0 * kernel.tile_m * kernel.tile_n * kernel.tile_k / kernel.rate;
-      return together(products + (waiting / sharing), fetching(kernel, split, blocks));
+      const double busy = std::min(static_cast<double>(blocks) / sms_, 1.0);
+      return together(products + (waiting / sharing),
+                      busy * ((bytes_of_a(kernel) / kMultistageRateOfA) + (bytes_of_b(kernel) / kMultistageRateOfB)));
     }
 
     const bool multicasts = kernel.cluster_size() > 1;
@@ -210,7 +216,7 @@ class CostModel {
     const bool is_transposed = kernel.has_runtime_tile();
     const double each = (epilogue_.activation != Activation::None ? rates_.activated : 0) +
                         (epilogue_.extra_tiles * (is_transposed ? rates_.transposed_moved : rates_.moved)) +
-                        (kernel.loop == MainLoop::Hopper && !epilogue_.can_use_tma ? kDirectCycles : 0);
+                        (epilogue_.can_use_tma ? 0 : kDirectCycles);
     if (is_transposed)
       return rates_.transposed_tile +
              (round_up(kernel.tile_m, 32) * kernel.output_columns * (rates_.transposed_stored + each));
