@@ -19,7 +19,6 @@ class MultistageKernel {
  public:
   using Mainloop = MainloopType;
   using Epilogue = EpilogueType;
-  using Arguments = typename Scheduler::Arguments;
 
  private:
   using Config = typename Mainloop::Config;
@@ -59,7 +58,7 @@ class MultistageKernel {
 
   // Unless Config::kGathers, the operands must have vector rows along their major dimensions.
   static cudaError_t launch(const Problem& problem, const Epilogue& epilogue, const Queue& queue,
-                            const Arguments& arguments = {}) {
+                            const typename Scheduler::Arguments& arguments = {}) {
     if (!Scheduler::accepts(problem, arguments) || (problem.a2 && !Mainloop::kTakesSecondSegment))
       return cudaErrorInvalidValue;
     const Params params{.problem = problem,
