@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import cast
 
 from benchmarks.sweep import Choice, Problem
 from warpgemm import _C
@@ -53,7 +54,7 @@ def read(path: Path) -> list[Timed]:
     timed = []
     for row in record["problems"]:
         timings = row.pop("timings")
-        ways = {(indices[name], cluster, parts): time for name, cluster, parts, time in timings if name in indices}
+        ways = {cast(Choice, (indices[name], *rest)): time for name, rest, time in timings if name in indices}
         timed.append(Timed(Problem(**row), ways, record["sm_count"]))
     return [one for one in timed if one.pairs(_C._rates())]
 

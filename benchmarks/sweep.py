@@ -1,6 +1,7 @@
-"""Times every Hopper kernel, and every way to split K, on many shapes: the data that `benchmarks.fit` needs."""
+"""Times the Hopper kernels, with each split of K and run-time tile: the data that `benchmarks.fit` needs."""
 
 import argparse
+import itertools
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -11,39 +12,31 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from benchmarks.cliffs import LOW_RANK
 from benchmarks.measure import call_on_each, sets_to_exceed_l2
+from benchmarks.shapes import BANDS, FITTING_SEEDS, draw
 from benchmarks.suites import GELU, LAYERS, LONG, ROWS, SWIGLU
 from warpgemm import _C
 from warpgemm._cli.timing import Work, captured, race
 from warpgemm._packed import quantization, sparsity
 from warpgemm._packed.weight import SCHEMES
 
-# Layers, and the rows that each is timed at. The model is fitted to the benchmark's layers, and to some of
-# Qwen2.5-1.5B, Gemma-2B, GPT-2 medium, Phi-3 and T5-small at ragged batches.
-FITTED = [
-    (
-        [*LAYERS, (768, 768), (1536, 576), (8192, 2048), (2048, 8192)],
-        [m for rows in ROWS.values() for m in rows if m != 1],
-    ),
-    (
-        [(8960, 1536), (1536, 8960), (2560, 2048), (1024, 4096), (9216, 3072), (2048, 512)],
-        [4, 40, 200, 384, 1500, 6000],
-    ),
-]
-# It is checked on layers of Llama-2-7B, Qwen2.5-0.5B, GPT-2 large, ViT-L and Qwen2.5-7B, at yet other batches.
-HELD_OUT = [
-    ([(11008, 4096), (4864, 896), (896, 4864), (1280, 5120), (3072, 1024), (3584, 3584)], [8, 32, 100, 320, 900, 3000])
-]
+# The number of shapes that are drawn from each band and fitting seed. The last seed only checks the fit.
+SHAPES_A_SEED = 60
 
 # Weight gradients of attention's projections over a training batch, whose few tiles must split K.
 MANY_ROWS = [(m, n, n) for m in (12000, 40000) for n in (384, 512, 768, 1024, 1280)]
 
-# A candidate estimated at more than this many times the best is not timed.
-PRUNED_BEYOND = 2
+# Only the candidates with the lowest estimates are timed.
+CANDIDATES = 16
 
 WITH_BIAS = "weight and bias gradient"
 
-Choice = tuple[int, int, int]  # a kernel's index, and its cluster and workspace splits of K
+PRODUCTS = ("forward", "input gradient", "weight gradient")
+FUSED = ("gelu", "gelu saving", "residual", "gated", "activation_backward", "gated_backward", WITH_BIAS)
+
+# A kernel's index, its cluster and workspace splits of K, and the rows and cluster shape of a run-time tile.
+Choice = tuple[int, int, int, int, int, int]
 
 
 @cache
@@ -82,20 +75,26 @@ class Problem:
         return _C._estimates(size, _kernel_like(self.work), *epilogue, sm_count, rates)
 
 
+def _drawn(seed: int) -> Iterator[Problem]:
+    """Each shape also serves one fused or packed product, in rotation."""
+    others = itertools.cycle([*FUSED, *SCHEMES])
+    for band in BANDS:
+        for m, n, k in draw(band, SHAPES_A_SEED, seed):
+            is_held_out = seed == FITTING_SEEDS[-1]
+            works = ["input gradient", "weight gradient"] if band == "backward" else ["forward"]
+            yield from (Problem(work, m, n, k, is_held_out) for work in works)
+            yield Problem(next(others), m, n, round(k / 128 + 0.25) * 128, is_held_out)  # whole groups of int4
+
+
 def problems() -> Iterator[Problem]:
-    """The three products of each layer, the fused ones of feed-forward blocks, and those with packed weights."""
-    for layers, rows in FITTED + HELD_OUT:
-        is_held_out = (layers, rows) in HELD_OUT
-        for n, k in layers:
-            for m in rows:
-                fused = (
-                    ["gelu", "gelu saving", "gated", "activation_backward", "gated_backward"] if n > k else ["residual"]
-                )
-                fused.append(WITH_BIAS)
-                for work in ["forward", "input gradient", "weight gradient", *(fused if m in rows[::2] else [])]:
-                    yield Problem(work, m, n, k, is_held_out)
-                if m in (rows[1], *rows[::2]):
-                    yield from (Problem(scheme, m, n, k, is_held_out) for scheme in SCHEMES)
+    """Shapes drawn from the fitting seeds, and those of the suites that name their shapes."""
+    for seed in FITTING_SEEDS:
+        yield from _drawn(seed)
+    for m, (n, k) in itertools.product([m for rows in ROWS.values() for m in rows], LAYERS):
+        yield from (Problem(work, m, n, k) for work in PRODUCTS)
+        if m in (16, 64, 512, 8192) and (n, k) in LAYERS[1:4]:
+            yield from (Problem(scheme, m, n, k) for scheme in SCHEMES)
+    yield from (Problem(work, *size) for size in LOW_RANK for work in PRODUCTS)
     yield from (Problem(work, *size) for size in LONG + GELU + MANY_ROWS for work in ("weight gradient", WITH_BIAS))
     yield from (Problem(work, *size) for size in GELU for work in ("gelu", "gelu saving", "activation_backward"))
     yield from (Problem("residual", m, k, n) for m, n, k in GELU + SWIGLU)
@@ -175,16 +174,16 @@ def forced(work: Work, choice: Choice, pool: torch.cuda._POOL_HANDLE) -> Work:
         _C._force_kernel(None)
 
 
-def measure(problem: Problem, noise: Tensor, sm_count: int) -> list[tuple[str, int, int, float]]:
-    """The kernel, the two splits of K and the microseconds of each candidate."""
+def measure(problem: Problem, noise: Tensor, sm_count: int) -> list[tuple[str, tuple[int, ...], float]]:
+    """The kernel's name, the rest of the Choice, and the microseconds of each candidate."""
     estimates = problem.estimates(sm_count, _C._rates())
-    choices = [choice for choice, cycles in estimates.items() if cycles <= PRUNED_BEYOND * min(estimates.values())]
+    choices = sorted(estimates, key=estimates.__getitem__)[:CANDIDATES]
     function, shapes = _call(problem)
     sets, pool, kernels = operand_sets(shapes, noise), torch.cuda.graph_pool_handle(), _C._kernels()
     seconds = race(
         {str(choice): forced(partial(call_on_each, function, sets), choice, pool) for choice in choices}, rounds=3
     )
-    return [(kernels[choice[0]].name, *choice[1:], seconds[str(choice)] * 1e6 / len(sets)) for choice in choices]
+    return [(kernels[choice[0]].name, choice[1:], seconds[str(choice)] * 1e6 / len(sets)) for choice in choices]
 
 
 def main() -> None:
@@ -200,7 +199,7 @@ def main() -> None:
         parser.error(f"out: {error}")
 
     sm_count = torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
-    noise = torch.empty(2**30, device="cuda", dtype=torch.bfloat16).normal_(0, 0.2)
+    noise = torch.empty(2**32, device="cuda", dtype=torch.bfloat16).normal_(0, 0.2)
     rows = []
     try:
         for problem in dict.fromkeys(problems()):

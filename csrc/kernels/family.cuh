@@ -33,43 +33,63 @@ plan::Kernel describe() {
           .epilogue = Kernel::Epilogue::kName,
           .major_a = Mainloop::kMajorA,
           .major_b = Mainloop::kMajorB,
-          .tile_m = Mainloop::Tile::kM,
+          .tile_m = Mainloop::OutputTile::kM,
           .tile_n = Mainloop::Tile::kN,
           .tile_k = Mainloop::OutputTile::kK,
           .output_columns = Mainloop::OutputTile::kN,
-          .stages = Mainloop::Config::kStages,
           .shared_bytes = Kernel::kSharedBytes,
           .can_split_in_cluster = Mainloop::kCanSplitInCluster,
           .can_split_in_workspace = Mainloop::kCanSplitInWorkspace && Kernel::Epilogue::kName == "linear",
-          .sums_rows = Mainloop::kSumsRows};
+          .sums_rows = Mainloop::kSumsRows,
+          .swaps_operands = Mainloop::kSwapsOperands};
 }
 
 // Only the 16-bit linear kernels are built for every layout.
-template <class Config, class Element, Major MajorA, Major MajorB, class Epilogue>
+template <class Kernel>
 plan::Kernel describe_hopper() {
-  using Kernel = kernel::PersistentHopperKernel<Config, Element, MajorA, MajorB, Epilogue>;
+  using Mainloop = typename Kernel::Mainloop;
+  using Config = typename Mainloop::Config;
+  using Element = typename Mainloop::Element;
   constexpr bool kIsSparse = kPackingOf<Element> == Packing::Sparse;
   plan::Kernel description = describe<Kernel>();
   description.loop = plan::MainLoop::Hopper;
   description.op_class = kIsSparse ? OpClass::SparseTensorOp : OpClass::TensorOp;
   description.arch = Arch::Sm90;
   description.instruction = kIsSparse ? "wgmma.sp" : "wgmma";
-  description.takes_transposed_copies = kBytesOf<Element> != 2 || kIsPacked<Element> || Epilogue::kName != "linear";
+  description.takes_transposed_copies =
+      kBytesOf<Element> != 2 || kIsPacked<Element> || Kernel::Epilogue::kName != "linear";
   description.is_lean = !Config::kHasDirectIo;
+  if (description.is_lean) description.activations = Config::kStagedActivations;
   description.can_split_in_workspace &= Kernel::kHasDirectIo;  // the workspace is fp32
-  description.cluster_m = Config::Cluster::kM;
-  description.cluster_n = Config::Cluster::kN;
+  if constexpr (Mainloop::kHasRuntimeTile) {
+    description.fewest_rows = Mainloop::kFewestRows;
+    description.row_step = Mainloop::kRowStep;
+    description.pipeline_bytes = Mainloop::kStagesBytes;
+    description = description.with({.rows = description.tile_m});
+  } else {
+    description.cluster_m = Config::Cluster::kM;
+    description.cluster_n = Config::Cluster::kN;
+    description.stages = Config::kStages;
+  }
   description.schedule = Config::kSchedule;
   description.rate = kIsSparse ? 4096 : 4096 / kBytesOf<Element>;
   return description;
 }
 
+template <class... Kernels>
+void add_each_hopper(auto& table) {
+  (table.template add<Kernels>(describe_hopper<Kernels>()), ...);
+}
+
 // One Hopper kernel for each of the `Configs`.
 template <class Element, Major MajorA, Major MajorB, class Epilogue, class... Configs>
 void add_hopper(auto& table) {
-  (table.template add<kernel::PersistentHopperKernel<Configs, Element, MajorA, MajorB, Epilogue>>(
-       describe_hopper<Configs, Element, MajorA, MajorB, Epilogue>()),
-   ...);
+  add_each_hopper<kernel::PersistentHopperKernel<Configs, Element, MajorA, MajorB, Epilogue>...>(table);
+}
+
+template <class Element, Major MajorA, Major MajorB, class Epilogue, class... Configs>
+void add_swapped(auto& table) {
+  add_each_hopper<kernel::SwappedHopperKernel<Configs, Element, MajorA, MajorB, Epilogue>...>(table);
 }
 
 // `rate` is roughly the multiply-adds a cycle that one SM of an H100 reaches. Unless the family `has_other_layouts`,
@@ -85,6 +105,7 @@ void add_multistage(auto& table, int rate, bool has_other_layouts = false) {
   description.instruction = kInstructionOfClass[static_cast<std::size_t>(Policy::kOpClass)];
   description.loads_unaligned = Config::kGathers;
   description.takes_transposed_copies = !has_other_layouts;
+  description.stages = Config::kStages;
   description.rate = rate;
   table.template add<Kernel>(description);
 }

@@ -38,15 +38,32 @@ using Cooperative = HopperConfig<Schedule::Cooperative, Tile, Stages, SubtileCol
 template <class Tile, int Stages, int SubtileColumns, int StagingBuffers, class Cluster = Shape<1, 1>>
 using PingPong = HopperConfig<Schedule::PingPong, Tile, Stages, SubtileColumns, StagingBuffers, Cluster>;
 
+// With the tokens along wgmma's N, from `FewestRows` to the Tile's M. These kernels are all lean.
+template <Schedule How, class TileShape, int FewestRows, int PipelineKiB, int StagingBuffers>
+struct SwappedConfig {
+  using Tile = TileShape;
+  static constexpr Schedule kSchedule = How;
+  static constexpr int kFewestRows = FewestRows, kPipelineBytes = PipelineKiB * 1024;
+  static constexpr int kSubtileColumns = 32, kStagingBuffers = StagingBuffers;
+  static constexpr epilogue::ActivationSet kStagedActivations = epilogue::ActivationSet::Common;
+  static constexpr bool kHasDirectIo = false;
+};
+
 // clang-format off
+// For any number of rows. Each is named for its rows of the weight. A block of three consumers starts with 128 registers
+// a thread, and ptxas takes no wgmma whose accumulator does not fit those.
+struct Swapped64          : SwappedConfig<Schedule::Cooperative, Shape<256,  64>, 16, 208, 4> {};
+struct Swapped128         : SwappedConfig<Schedule::Cooperative, Shape<256, 128>, 16, 201, 3> {};
+struct Swapped192         : SwappedConfig<Schedule::Cooperative, Shape<192, 192>, 48, 201, 2> {};
+struct Swapped128PingPong : SwappedConfig<Schedule::PingPong,    Shape<192, 128>, 64, 201, 3> {};
+struct SwappedBackward    : SwappedConfig<Schedule::PingPong,    Shape<160, 128>, 64, 161, 8> {};
+
 // For many waves and a long K, these move the least data for their products.
 struct Cooperative128x256Cluster2 : Cooperative<Shape<128, 256>, 4, 64, 2, Shape<2, 1>> {};
 struct Cooperative128x224Cluster2 : Cooperative<Shape<128, 224>, 4, 32, 6, Shape<2, 1>> {};
 
 // For many waves and a short K, or a costly epilogue. 128 x 192 is the most that one warpgroup's registers hold.
-// The deep form spends on a fifth stage what the other spends on staging buffers.
-struct PingPong128x192Cluster2 : PingPong<Shape<128, 192>, 4, 32, 6, Shape<1, 2>> {};
-struct PingPong128x192Deep     : PingPong<Shape<128, 192>, 5, 32, 3, Shape<2, 1>> {};
+struct PingPong128x192Cluster2 : PingPong<Shape<128, 192>, 5, 32, 3, Shape<2, 1>> {};
 struct PingPong128x128         : PingPong<Shape<128, 128>, 6, 64, 2> {};
 struct PingPong64x192          : PingPong<Shape< 64, 192>, 6, 64, 2> {};
 

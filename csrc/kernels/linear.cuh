@@ -3,6 +3,7 @@
 
 #include "kernels/family.cuh"
 #include "warpgemm/epilogue/linear.h"
+#include "warpgemm/kernel/dot_product_kernel.cuh"
 #include "warpgemm/warp/simt_tile.cuh"
 #include "warpgemm/warp/wmma_tile.cuh"
 
@@ -13,23 +14,31 @@ using Linear = epilogue::Linear<>;
 WARPGEMM_FAMILY(forward, fp16, bf16) {
   // x @ W.T
   add_hopper<Half, kK, kK, Linear, Lean<Cooperative128x256Cluster2>, Lean<Cooperative128x224Cluster2>,
-             Lean<PingPong128x192Cluster2>, PingPong128x192Deep, PingPong128x128, Lean<Cooperative192x192>,
-             Lean<Cooperative128x192>, Lean<Cooperative128x160>, Cooperative128x96, Cooperative128x64,
-             Lean<Cooperative64x96Cluster2>, Lean<Cooperative64x128>, Lean<Cooperative64x96>, Cooperative64x64,
-             Cooperative64x32, Cooperative16x32>(table);
+             PingPong128x192Cluster2, PingPong128x128, Lean<Cooperative128x192>, Lean<Cooperative128x160>,
+             Cooperative128x96, Cooperative128x64, Lean<Cooperative64x96Cluster2>, Lean<Cooperative64x128>,
+             Lean<Cooperative64x96>, Cooperative64x64, Cooperative64x32, Cooperative16x32>(table);
   // The same for a transposed x, which is rare.
   add_hopper<Half, kMN, kK, Linear, Unactivated<Cooperative128x256Cluster2>, Unactivated<Cooperative64x128>>(table);
 }
 
 WARPGEMM_FAMILY(backward, fp16, bf16) {
   // dy @ W, and any product of two row-major matrices.
-  add_hopper<Half, kK, kMN, Linear, Lean<Cooperative128x256Cluster2>, Lean<PingPong128x192Cluster2>,
-             PingPong128x192Deep, PingPong128x128, Lean<PingPong64x192>, Lean<Cooperative128x192>, Cooperative128x64,
+  add_hopper<Half, kK, kMN, Linear, PingPong128x192Cluster2, PingPong128x128, Lean<PingPong64x192>, Cooperative128x64,
              Cooperative64x128, Cooperative64x64, Cooperative64x32>(table);
   // dy.T @ x
-  add_hopper<Half, kMN, kMN, Linear, Unactivated<Cooperative128x256Cluster2>, Unactivated<PingPong128x192Deep>,
+  add_hopper<Half, kMN, kMN, Linear, Unactivated<Cooperative128x256Cluster2>, Unactivated<PingPong128x192Cluster2>,
              Unactivated<PingPong128x128>, Unactivated<Cooperative192x192>, Unactivated<Cooperative192x96>,
              Unactivated<Cooperative128x192>, Unactivated<Cooperative64x128>, Unactivated<Cooperative64x64>>(table);
+}
+
+// With the tokens along wgmma's N.
+WARPGEMM_FAMILY(swapped_forward, fp16, bf16) {
+  add_swapped<Half, kK, kK, Linear, Swapped64, Swapped128, Swapped192, Swapped128PingPong>(table);
+}
+
+WARPGEMM_FAMILY(swapped_backward, fp16, bf16) {
+  add_swapped<Half, kK, kMN, Linear, Swapped64, Swapped128, Swapped192, Swapped128PingPong>(table);
+  add_swapped<Half, kMN, kMN, Linear, Unactivated<Swapped128>, Unactivated<Swapped128PingPong>>(table);
 }
 
 template <class Policy, class Config>
@@ -64,6 +73,26 @@ WARPGEMM_FAMILY(other_types) {
   add_hopper<TFloat32, kK, kK, Linear, Cooperative128x256Cluster2, PingPong128x128, Cooperative64x64>(table);
   add_hopper<std::int8_t, kK, kK, Linear, Cooperative128x256Cluster2, PingPong128x128, Cooperative64x64>(table);
   add_other_mma_sync(table);
+}
+
+WARPGEMM_FAMILY(dot_product, fp16, bf16) {
+  constexpr DataType kType = ElementTraits<Half>::kType;
+  table.template add<kernel::DotProductKernel<Half, Linear>>({.loop = plan::MainLoop::DotProduct,
+                                                              .op_class = OpClass::Simt,
+                                                              .arch = Arch::Sm50,
+                                                              .instruction = "fma",
+                                                              .type = kType,
+                                                              .results = kType,
+                                                              .epilogue = Linear::kName,
+                                                              .major_a = kK,
+                                                              .major_b = kK,
+                                                              .loads_unaligned = true,
+                                                              .takes_transposed_copies = true,
+                                                              .tile_m = 1,
+                                                              .tile_n = 1,
+                                                              .tile_k = 64,
+                                                              .output_columns = 1,
+                                                              .stages = 1});
 }
 
 WARPGEMM_FAMILY(wmma_and_simt) {

@@ -9,8 +9,7 @@ namespace warpgemm::kernels {
 
 WARPGEMM_FAMILY(hidden_layer, fp16, bf16) {
   using epilogue::Gated;
-  add_hopper<Half, kK, kK, Gated, Lean<PingPong128x192Cluster2>, PingPong128x128, Cooperative64x128, Cooperative64x64,
-             Cooperative16x64>(table);
+  add_hopper<Half, kK, kK, Gated, PingPong128x128, Cooperative64x128, Cooperative64x64, Cooperative16x64>(table);
   using Interleaved = MmaSync<Half, 16, 16, Shape<1, 2>>;  // so that a warp has columns of both halves of B
   add_multistage<Interleaved, Large<3>, Gated>(table, 1024);
   add_multistage<Interleaved, Small<4>, Gated>(table, 1024);
@@ -26,6 +25,13 @@ WARPGEMM_FAMILY(hidden_layer, fp16, bf16) {
   add_multistage<MmaSync<Half>, Small<4>, Backward, kK, kMN>(table, 1024);
   add_multistage<MmaSync<Half>, Large<3>, GatedBackward, kK, kMN>(table, 1024);
   add_multistage<MmaSync<Half>, Small<4>, GatedBackward, kK, kMN>(table, 1024);
+}
+
+// With the tokens along wgmma's N.
+WARPGEMM_FAMILY(swapped_hidden_layer, fp16, bf16) {
+  add_swapped<Half, kK, kK, epilogue::Gated, Swapped128PingPong>(table);
+  add_swapped<Half, kK, kMN, epilogue::ActivationBackward<false>, SwappedBackward>(table);
+  add_swapped<Half, kK, kMN, epilogue::ActivationBackward<true>, SwappedBackward>(table);
 }
 
 }  // namespace warpgemm::kernels

@@ -57,6 +57,7 @@ cudaError_t launch(const pass::StoredAccumulator& acc, const Epilogue& epilogue,
 }
 
 template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::Store&, DataType, const Queue&);
+template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::Linear<>&, DataType, const Queue&);
 template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::Gated&, DataType, const Queue&);
 template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::ActivationBackward<false>&, DataType,
                             const Queue&);

@@ -49,9 +49,8 @@ std::span<const plan::Target> build_targets() {
   return targets;
 }
 
-cudaError_t launch(const plan::Kernel& kernel, const Problem& problem, const void* epilogue, const kernel::Queue& queue,
-                   SplitK split) {
-  return instances().launchers.at(&kernel - table().data())(problem, epilogue, queue, split);
+cudaError_t launch(const plan::Plan& plan, const Problem& problem, const void* epilogue, const kernel::Queue& queue) {
+  return instances().launchers.at(plan.kernel - table().data())(problem, epilogue, queue, plan.split_k, plan.tile);
 }
 
 }  // namespace warpgemm::kernels

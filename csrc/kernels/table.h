@@ -5,15 +5,14 @@
 
 #include "kernels/passes.h"
 #include "warpgemm/plan/device.h"
-#include "warpgemm/plan/kernel.h"
+#include "warpgemm/plan/planner.h"
 
 namespace warpgemm::kernels {
 
 std::span<const plan::Kernel> table();
 std::span<const plan::Target> build_targets();
 
-// `kernel` is an element of table(), and `epilogue` points to an epilogue of the type that it names.
-cudaError_t launch(const plan::Kernel& kernel, const Problem& problem, const void* epilogue, const kernel::Queue& queue,
-                   SplitK split);
+// The plan's kernel is an element of table(), and `epilogue` points to an epilogue of the type that it names.
+cudaError_t launch(const plan::Plan& plan, const Problem& problem, const void* epilogue, const kernel::Queue& queue);
 
 }  // namespace warpgemm::kernels

@@ -42,8 +42,8 @@ plan::Explanation explain_on(const plan::Machine& machine, const LinearArguments
                              const plan::Request& request);
 
 // For tests and benchmarks: until it is cleared, every product in the process runs on the kernel with this index in the
-// table, with K split as given, or raises.
-void force_kernel(std::optional<std::size_t> index, SplitK split);
+// table, with K split as given, or raises. The planner still chooses a run-time tile if this one has no rows.
+void force_kernel(std::optional<std::size_t> index, SplitK split, RuntimeTile tile);
 
 // For tests: until it is cleared, every call is planned as if the GPU and the build were of this architecture.
 void assume_architecture(std::optional<std::int64_t> capability);

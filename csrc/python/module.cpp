@@ -103,8 +103,10 @@ Explanation explain_for(const Tensor& x, const Tensor& weight, ActivationName ac
                     {.op_class = op_class, .arch = arch, .batch_invariant = batch_invariant});
 }
 
-void force(std::optional<std::size_t> index, int cluster_splits, int workspace_splits) {
-  force_kernel(index, {.cluster = cluster_splits, .workspace = workspace_splits});
+void force(std::optional<std::size_t> index, int cluster_splits, int workspace_splits, int rows, int cluster_m,
+           int cluster_n) {
+  force_kernel(index, {.cluster = cluster_splits, .workspace = workspace_splits},
+               {.rows = rows, .cluster_m = cluster_m, .cluster_n = cluster_n});
 }
 
 py::list products() {
@@ -130,7 +132,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("_explain_for", torch::wrap_pybind_function(explain_for), "x"_a, "weight"_a, "activation"_a = none,
              py::kw_only(), "device"_a, "build"_a, "op_class"_a = none, "arch"_a = none, "batch_invariant"_a = false);
   module.def("_force_kernel", torch::wrap_pybind_function(force), "index"_a, "cluster_splits"_a = 1,
-             "workspace_splits"_a = 1);
+             "workspace_splits"_a = 1, "rows"_a = 0, "cluster_m"_a = 1, "cluster_n"_a = 1);
   module.def("_products", products);
   module.def("_assume_architecture", torch::wrap_pybind_function(assume_architecture));
   module.attr("_ACTIVATIONS") =

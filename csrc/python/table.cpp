@@ -16,7 +16,7 @@ namespace {
 namespace py = pybind11;
 using plan::Kernel;
 
-using Choice = std::tuple<std::size_t, int, int>;  // a kernel's index, and its cluster and workspace splits of K
+using Choice = std::tuple<std::size_t, int, int, int, int, int>;  // a kernel's index, its SplitK and its RuntimeTile
 using NamedRates = std::map<std::string, double, std::less<>>;
 
 NamedRates default_rates() {
@@ -55,12 +55,13 @@ std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, std::s
                                        .results = kind.results,
                                        .accumulators = kind.tile_n / kind.output_columns,
                                        .extra_tiles = extra_tiles,
-                                       .is_activated = is_activated,
-                                       .is_linear_in_acc = !is_activated && extra_tiles == 0};
+                                       .activation = is_activated ? Activation::Gelu : Activation::None,
+                                       .only_scales = !is_activated && extra_tiles == 0};
   std::map<Choice, double> cycles;
   plan::each_plan(problem, epilogue, machine, {}, [&](const plan::Plan& plan) {
     if (plan.kernel->loop != plan::MainLoop::Hopper) return;
-    cycles[{plan.kernel - machine.kernels.data(), plan.split_k.cluster, plan.split_k.workspace}] = plan.cycles;
+    cycles[{plan.kernel - machine.kernels.data(), plan.split_k.cluster, plan.split_k.workspace, plan.tile.rows,
+            plan.tile.cluster_m, plan.tile.cluster_n}] = plan.cycles;
   });
   return cycles;
 }
@@ -92,6 +93,10 @@ void bind_table(py::module_& module) {
              const plan::Device device{.capability = capability, .shared_bytes = shared_bytes};
              return plan::can_run(kernel, device, plan::loaded_target(device, kernels::build_targets()));
            })
+      .def_property_readonly("has_activations",
+                             [](const Kernel& kernel) { return kernel.activations != epilogue::ActivationSet::None; })
+      .def_readonly("fewest_rows", &Kernel::fewest_rows)
+      .def_readonly("row_step", &Kernel::row_step)
       .def_readonly("stages", &Kernel::stages)
       .def_readonly("shared_bytes", &Kernel::shared_bytes);
   module.def("_kernels", [] { return std::vector(kernels::table().begin(), kernels::table().end()); });

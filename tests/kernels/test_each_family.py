@@ -54,7 +54,7 @@ def test_realigning_and_an_epilogues_gradient(dtype):
 
 @each_kernel(lambda kernel: kernel.name in MEMBERS and kernel.can_split_in_workspace and kernel.dtype != "int8")
 def test_row_sums_and_a_split_k_workspace(run):
-    run.split_k = {"workspace_splits": 3}
+    run.options = {"workspace_splits": 3}
     a, b = run.operands(70, 40, 1100)
     y, sums = run.gemm(a, b, "_gemm_summing")
     assert_within(y, run.expect(a, b))

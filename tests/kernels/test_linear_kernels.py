@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.kernel_runner import each_kernel, kind_of
+from support.kernel_runner import each_kernel, is_dot_product, kind_of
 from support.oracle import ACTIVATIONS, among_nans, assert_within, expect
 
 from warpgemm import _C
@@ -128,9 +128,32 @@ def test_row_sums_and_a_split_k_workspace(run):
         + [{"workspace_splits": 5}, {"workspace_splits": 40}] * run.kernel.can_split_in_workspace
     )
     for split in splits:
-        run.split_k = split
+        run.options = split
         for m, n, k in [(3, 5, 7), (300, 40, 1100), (200, 3400, 333)]:
             a, b = run.operands(m, run.columns(n), k)
             y, sums = run.gemm(a, b, "_gemm_summing", alpha=2)
             assert_within(y, run.expect(a, b, alpha=2))
             assert_within(sums, expect(a, a.new_ones(k)))
+
+
+@each_kernel(lambda kernel: kind_of(kernel) == "linear" and kernel.dtype != "int8" and kernel.can_split_in_workspace)
+def test_a_split_k_workspace_with_the_whole_epilogue(run):
+    run.options = {"workspace_splits": 7}
+    for m, n, k in [(8, 8, 3000), (77, 131, 700)]:
+        a, b = run.operands(m, n, k)
+        run.check(a, b, alpha=2, bias=run.values(n))
+        for dtype in run.dtypes:
+            addends = {
+                "c": run.values(m, 1, dtype=dtype),
+                "residual": among_nans(run.values(m, n, dtype=dtype), offset=1),
+            }
+            run.check(a, b, dtype, saves=True, alpha=-3, beta=2, bias=run.values(n), activation="gelu", **addends)
+
+
+@each_kernel(is_dot_product)
+def test_dot_products_of_any_length_and_layout(run):
+    for k in (1, 8, 31, 64, 136, 511, 512, 4100, 5000):
+        a, b = run.values(2, 3, k), run.values(2, 37, k, scale=k**-0.5)
+        for layout in ({}, {"offset": 1}, {"transposed": True}):
+            run.check(among_nans(a, **layout), among_nans(b, **layout), bias=run.values(37))
+            run.check(among_nans(b, **layout), a, residual=run.values(37, 3), activation="silu")

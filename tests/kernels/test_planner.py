@@ -1,6 +1,7 @@
 """The planner on described devices and builds, and `explain`."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -29,6 +30,14 @@ DEVICES = {
 }
 KERNELS = {kernel.name: kernel for kernel in _C._kernels()}
 EVERYTHING = "7.5 8.0 8.6 9.0 10.0 11.0 12.0+PTX"
+
+
+def instance(chosen):
+    """The table has one row for all of a kernel's run-time tiles."""
+    if "swapped" not in chosen.kernel:
+        return KERNELS[chosen.kernel]
+    pattern = re.sub(r"_\d+x(\d+)_\dx\d_", r"_[0-9]+x\1_1x1_", chosen.kernel)
+    return next(kernel for name, kernel in KERNELS.items() if re.fullmatch(pattern, name))
 
 
 def plan(m, n, k, capability=90, build="9.0", dtype=torch.bfloat16, transposed=(False, False), **request):
@@ -70,7 +79,7 @@ def test_picks_only_what_the_device_and_the_build_have(build, capability):
         else:
             assert (chosen.instruction, chosen.arch) == (expected, {"wgmma": 90, "mma.sync": 80}.get(expected)), chosen
         if chosen.kernel:
-            kernel = KERNELS[chosen.kernel]
+            kernel = instance(chosen)
             assert kernel.shared_bytes <= DEVICES[capability][2]
             assert kernel.dtype == ("fp16" if dtype == torch.float16 else "bf16")
             majors = (kernel.a_is_k_major, kernel.b_is_k_major)
@@ -103,21 +112,36 @@ def test_tiles_grow_with_the_problem_and_fill_the_gpu():
 
 @pytest.mark.parametrize("call", [{"n": 4097}, {"activation": "tanh"}], ids=str)
 def test_a_lean_kernel_gets_only_common_calls(call):
-    assert KERNELS[plan(4096, 4096, 14336).kernel].is_lean
+    assert instance(plan(4096, 4096, 14336)).is_lean
     other = plan(4096, call.get("n", 4096), 14336, activation=call.get("activation"))
     assert other.instruction == "wgmma"
-    assert not KERNELS[other.kernel].is_lean
+    assert not instance(other).is_lean
 
 
 def best(work, *size):
     cycles = sweep.Problem(work, *size).estimates(132, _C._rates())
-    index, cluster_splits, workspace_splits = min(cycles, key=cycles.get)
+    index, cluster_splits, workspace_splits, *_ = min(cycles, key=cycles.get)
     return _C._kernels()[index], cluster_splits, workspace_splits
 
 
 def test_clusters_of_four_are_chosen_only_where_they_cost_no_further_wave():
-    assert "_1x4_" in best("sparse", 768, 10240, 4096)[0].name  # 240 tiles
-    assert "_1x2_" in best("sparse", 768, 11264, 4096)[0].name  # 264
+    assert "_1x4_" in best("sparse", 3721, 1472, 1024)[0].name  # 180 tiles: two waves in any cluster
+    assert "_1x2_" in best("sparse", 8192, 4096, 4096)[0].name  # 1024: eight waves, or nine in clusters of four
+
+
+@pytest.mark.parametrize("size", [(777, 18944, 3584), (1576, 4096, 4096), (917, 3136, 2240)])
+def test_a_ragged_row_count_gets_tiles_that_fit_it(size):
+    chosen = plan(*size)
+    assert "swapped" in chosen.kernel
+    assert -size[0] % chosen.tile[0] < 0.05 * size[0]
+
+
+def test_a_thin_output_gets_dot_products_unless_that_would_change_its_bits():
+    for size in [(1, 4096, 4100), (10**6, 1, 64)]:
+        assert "dot product" in plan(*size).reason
+        assert plan(*size, batch_invariant=True).instruction == "wgmma"
+    assert plan(1, 4096, 4096).instruction == "wgmma"
+    assert plan(1, 768, 2304, transposed=(False, True)).instruction == "wgmma"
 
 
 def test_a_long_weight_gradient_is_split_in_a_workspace_with_its_bias_too():
@@ -160,7 +184,7 @@ def test_an_unaligned_operand_is_copied_only_where_that_pays():
 @pytest.mark.parametrize("arch", [arch for arch in wg.Arch if arch <= wg.Arch.Sm90])
 def test_every_architecture_has_a_kernel_for_every_dtype_within_its_shared_memory(arch, dtype):
     kib = {50: 48, 60: 48, 61: 48, 70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227}[arch]
-    kernel = KERNELS[plan(4096, 4096, 4096, dtype=dtype, arch=arch).kernel]
+    kernel = instance(plan(4096, 4096, 4096, dtype=dtype, arch=arch))
     assert kernel.arch <= arch
     assert kernel.shared_bytes <= kib * KIB
     assert kernel.dtype != "tf32"
@@ -187,7 +211,7 @@ def test_explain_names_the_kernel_that_runs(size):
         wg.linear(x, w, b, activation="gelu")
     assert (chosen.op_class, chosen.arch, chosen.instruction) == (wg.OpClass.TensorOp, wg.Arch.Sm90, "wgmma")
     (kernel,) = (name for name in gpu_kernels(events) if "HopperKernel" in name)
-    assert "{}x{}".format(*chosen.tile) in kernel
+    assert (f"Swapped{chosen.tile[1]}" if "swapped" in chosen.kernel else "{}x{}".format(*chosen.tile)) in kernel
     assert chosen.kernel in str(chosen)
 
 

@@ -20,7 +20,7 @@ def test_the_profiler_sees_each_instance_launch_a_kernel_of_its_own():
     with profiled() as events:
         for index in range(len(_C._kernels())):
             check_kernel(index)
-    products = [name for name in gpu_kernels(events) if "warpgemm::mainloop::" in name]
+    products = [name for name in gpu_kernels(events) if "warpgemm::mainloop::" in name or "DotProductKernel" in name]
     assert len(set(products)) == len(products) == len(_C._kernels())
 
 

@@ -80,7 +80,7 @@ def test_tiles_past_the_limit_are_refused():
     kernels = _C._kernels()
     dense = [i for i, kernel in enumerate(kernels) if (kernel.dtype, kind_of(kernel)) == ("bf16", "linear")]
     along_k = [i for i in dense if kernels[i].a_is_k_major and kernels[i].b_is_k_major and not kernels[i].is_lean]
-    index = min(along_k, key=lambda i: kernels[i].tile[0])
+    index = min((i for i in along_k if kernels[i].instruction != "fma"), key=lambda i: kernels[i].tile[0])
     a, b = integers(1, kernels[index].tile[0] + 1, 16), integers(1, 1, 16)
     with forced(index):
         with pytest.raises(ValueError, match="2147483648 tiles, but the limit is 2147482624"):

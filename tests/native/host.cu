@@ -215,10 +215,10 @@ void shares_of_k_cover_it_once_and_evenly() {
 }
 
 void a_pipeline_state_skips_as_it_advances() {
-  mainloop::PipelineState<5> skipping, advancing;
+  mainloop::PipelineState skipping, advancing;
   for (int count = 0; count < 40; ++count) {
-    skipping.skip(count);
-    for (int i = 0; i < count; ++i) advancing.advance();
+    skipping.skip(count, 5);
+    for (int i = 0; i < count; ++i) advancing.advance(5);
     CHECK(skipping.stage == advancing.stage && skipping.parity == advancing.parity);
   }
 }
@@ -270,7 +270,7 @@ void a_cached_plan_is_the_one_that_the_planner_would_make() {
     const Matrix a{
         .data = memory + std::rand() % 3 * 8, .type = DataType::Float16, .row_stride = k, .column_stride = 1};
     const Problem problem{.m = size, .n = size, .k = k, .a = a, .b = a};
-    const plan::EpilogueSummary epilogue{.name = "linear", .results = a.type, .is_linear_in_acc = std::rand() % 2 == 0};
+    const plan::EpilogueSummary epilogue{.name = "linear", .results = a.type, .extra_tiles = std::rand() % 2};
     const plan::Machine machine{.device = {80, 54 << std::rand() % 2, 1 << 16}, .build = build, .kernels = kernels};
     const plan::Request request{.allows_split_k = std::rand() % 2 == 0};
     const plan::Plan got = cache.choose(problem, epilogue, machine, request);

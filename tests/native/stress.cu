@@ -237,25 +237,62 @@ Problem make_problem(const Memory& memory, int m, int n, int k, bool has_extras)
   return problem;
 }
 
+// Counts the runs of one kernel, and those with a wrong result.
+struct Tally {
+  const char* name;
+  const Memory& memory;
+  int runs = 0, failures = 0;
+
+  template <class Kernel, bool VariesK = false>
+  void run(const Problem& problem, const typename Kernel::Epilogue& epilogue, int blocks,
+           typename Kernel::Arguments arguments) {
+    int wrong = 0;
+    require(cudaMemset(memory.outputs, 0xff, kOutputs * kElements * sizeof(BFloat16)));
+    require(cudaMemset(memory.wrong, 0, sizeof(int)));
+    require(Kernel::launch(problem, epilogue, {.device = 0, .sm_count = blocks, .stream = nullptr}, arguments));
+    count_wrong<typename Kernel::Mainloop::OutputTile, VariesK>
+        <<<dim3(problem.m, ceil_div(problem.n, 128)), 128>>>(problem, epilogue, memory.wrong);
+    require(cudaMemcpy(&wrong, memory.wrong, sizeof(int), cudaMemcpyDeviceToHost));
+    if (++runs; wrong != 0 && failures++ < 5)
+      std::printf("%s: %d wrong in run %d, at M=%d N=%d K=%d on %d blocks\n", name, wrong, runs, problem.m, problem.n,
+                  problem.k, blocks);
+  }
+
+  int report() const {
+    std::printf("%s: %d runs, %d wrong\n", name, runs, failures);
+    return failures;
+  }
+};
+
+// Random tiles and clusters, on grids of a few clusters.
+template <class Config, Major MajorA, Major MajorB, class Epilogue>
+int stress_swapped(const char* name, const Memory& memory) {
+  using Mainloop = mainloop::HopperSwapped<Config, BFloat16, MajorA, MajorB, Epilogue::kAccumulators, RandomDelays>;
+  using Kernel = kernel::HopperKernel<Mainloop, scheduler::RuntimePersistent<Mainloop>, Epilogue>;
+  Tally tally{name, memory};
+  while (tally.runs < 600) {
+    const RuntimeTile tile{std::rand() % 33 * 8, 1 << std::rand() % 3, 1 << std::rand() % 3};
+    if (!Mainloop::accepts(tile)) continue;
+    for (const Epilogue& epilogue : variants(memory, Epilogue())) {
+      if (!epilogue::can_use_tma(epilogue, {1, 1, 8}, DataType::BFloat16)) continue;
+      const Problem problem = make_problem<Mainloop>(
+          memory, 1 + std::rand() % (5 * tile.rows), 8 + std::rand() % 100 * 8, std::max(std::rand() % 1200 - 50, 0),
+          std::is_same_v<Epilogue, epilogue::Linear<>> && std::rand() % 4 == 0);
+      tally.run<Kernel>(problem, epilogue, (2 + std::rand() % 3) * tile.cluster_size(), tile);
+    }
+  }
+  return tally.report();
+}
+
 template <class Config, Major MajorA, Major MajorB, class Epilogue, class Operand = BFloat16, bool VariesK = false>
 int stress(const char* name, const Memory& memory) {
   using Mainloop = mainloop::Hopper<Config, Operand, MajorA, MajorB, Epilogue::kAccumulators, RandomDelays>;
   using Scheduler = std::conditional_t<VariesK, VaryingK<Mainloop>, scheduler::Persistent<Mainloop>>;
-  using Kernel = kernel::HopperKernel<Mainloop, Scheduler, Epilogue>;
   using Tile = typename Mainloop::OutputTile;
-  int runs = 0, failures = 0;
+  Tally tally{name, memory};
   const auto run = [&](const Problem& problem, const Epilogue& epilogue, int blocks, int split) {
-    int wrong = 0;
-    require(cudaMemset(memory.outputs, 0xff, kOutputs * kElements * sizeof(BFloat16)));
-    require(cudaMemset(memory.wrong, 0, sizeof(int)));
-    require(
-        Kernel::launch(problem, epilogue, {.device = 0, .sm_count = blocks, .stream = nullptr}, {.cluster = split}));
-    count_wrong<Tile, VariesK><<<dim3(problem.m, ceil_div(problem.n, 128)), 128>>>(problem, epilogue, memory.wrong);
-    require(cudaMemcpy(&wrong, memory.wrong, sizeof(int), cudaMemcpyDeviceToHost));
-    if (++runs; wrong != 0 && failures++ < 5) {
-      std::printf("%s: %d wrong at M=%d N=%d K=%d, %d blocks, split %d\n", name, wrong, problem.m, problem.n, problem.k,
-                  blocks, split);
-    }
+    tally.run<kernel::HopperKernel<Mainloop, Scheduler, Epilogue>, VariesK>(problem, epilogue, blocks,
+                                                                            {.cluster = split});
   };
 
   for (int k_tiles = 0; k_tiles <= std::min(2 * Config::kStages + 1, kPitch / Tile::kK); ++k_tiles) {
@@ -269,18 +306,19 @@ int stress(const char* name, const Memory& memory) {
                                    std::max(k_tiles * Tile::kK - 5, 0), std::exchange(has_extras, false));
         for (int tiles_a_block = 1; tiles_a_block <= std::min(3, cluster_tiles); ++tiles_a_block)
           run(problem, epilogue, ceil_div(cluster_tiles, tiles_a_block) * Mainloop::kMulticastSize, 1);
-        if (Mainloop::kCanSplitInCluster && !VariesK) run(problem, epilogue, cluster_tiles, 2 + runs % 7);
+        if (Mainloop::kCanSplitInCluster && !VariesK) run(problem, epilogue, cluster_tiles, 2 + tally.runs % 7);
       }
     }
   }
-  std::printf("%s: %d runs, %d wrong\n", name, runs, failures);
-  return failures;
+  return tally.report();
 }
 
 }  // namespace
 
-#define STRESS(Config, a, b, ...) \
-  stress<kernels::Config, Major::a, Major::b, epilogue::__VA_ARGS__>(#Config " " #a " " #b " " #__VA_ARGS__, memory)
+#define RUN(function, Config, a, b, ...) \
+  function<kernels::Config, Major::a, Major::b, epilogue::__VA_ARGS__>(#Config " " #a " " #b " " #__VA_ARGS__, memory)
+#define STRESS(...) RUN(stress, __VA_ARGS__)
+#define STRESS_SWAPPED(...) RUN(stress_swapped, __VA_ARGS__)
 
 int main(int count, char** arguments) {
   if (count > 1 && std::string_view(arguments[1]) == "hang") {
@@ -300,7 +338,10 @@ int main(int count, char** arguments) {
   using Sparse = Packed<Packing::Sparse, BFloat16>;
   using Int8 = Packed<Packing::Int8, BFloat16>;
   const int failures =
-      STRESS(Cooperative128x256Cluster2, K, K, Linear<>) + STRESS(PingPong128x192Cluster2, K, MN, Linear<>) +
+      STRESS_SWAPPED(Swapped64, K, K, Linear<>) + STRESS_SWAPPED(Swapped128, MN, MN, Linear<>) +
+      STRESS_SWAPPED(Swapped128PingPong, K, K, Gated) + STRESS_SWAPPED(Swapped192, K, MN, Linear<>) +
+      STRESS_SWAPPED(SwappedBackward, K, MN, ActivationBackward<true>) +
+      STRESS(Cooperative128x256Cluster2, K, K, Linear<>) + STRESS(Backward128x192, K, MN, Linear<>) +
       STRESS(PingPong128x128, MN, MN, Linear<>) + STRESS(Cooperative192x96, MN, MN, Linear<>) +
       STRESS(Cooperative128x64, K, K, Linear<>) + STRESS(Cooperative16x32, K, K, Linear<>) +
       STRESS(PingPong128x128, K, K, Gated) + STRESS(Cooperative64x64, K, K, Gated) +

@@ -58,7 +58,7 @@ def test_the_ratio_is_the_peers_time_over_ours():
 
 
 def test_the_planner_is_checked_on_shapes_that_it_was_not_fitted_to():
-    fitted, held_out = ({(p.n, p.k) for p in sweep.problems() if p.is_held_out == kind} for kind in (False, True))
+    fitted, held_out = ({(p.m, p.n, p.k) for p in sweep.problems() if p.is_held_out == kind} for kind in (False, True))
     assert fitted
     assert held_out
     assert not fitted & held_out
@@ -69,7 +69,7 @@ def test_the_fit_follows_another_gpus_timings(tmp_path):
     names, rows = [kernel.name for kernel in _C._kernels()], []
     for problem in list(sweep.problems())[::17]:
         ways = problem.estimates(114, other).items()
-        timings = [(names[i], *split, cycles / fit.CYCLES_A_MICROSECOND) for (i, *split), cycles in ways]
+        timings = [(names[i], split, cycles / fit.CYCLES_A_MICROSECOND) for (i, *split), cycles in ways]
         rows.append({**vars(problem), "timings": timings})
     (tmp_path / "sweep.json").write_text(json.dumps({"sm_count": 114, "problems": rows}))
     timed = fit.read(tmp_path / "sweep.json")

@@ -48,7 +48,7 @@ def selected(text):
 def test_a_development_build_takes_a_dtype_a_feature_or_a_family():
     assert selected("Forward, bf16") == {("forward", "bf16")}
     assert selected("mlp sparse") == {
-        (name, dtype) for name in ("hidden_layer", "sparse") for dtype in ("fp16", "bf16")
+        (name, dtype) for name in ("hidden_layer", "swapped_hidden_layer", "sparse") for dtype in ("fp16", "bf16")
     }
     assert {dtype for _, dtype in selected("bf16")} == {"bf16"}
     assert sources.select(" ") == sources.families()
@@ -140,7 +140,7 @@ def test_hopper_kernels_hold_wgmma_that_is_not_serialised(sass):
         assert 0 < (1 if is_sparse else 4) * sum("gsb0" in line for line in products) <= len(products), name
         assert not is_sparse or re.search(r"DEPBAR.LE gsb0, 0x[1-9]", code), name
         assert "UTMALDG" in code, name
-        assert "USETMAXREG" in code or re.search(r"Cooperative(16|64)x|(Packed|Int4Weight)\d+x64", name), (
+        assert "USETMAXREG" in code or re.search(r"Swapped64|Cooperative(16|64)x|(Packed|Int4Weight)\d+x64", name), (
             name
         )  # a single consumer has enough
         assert "UTMASTG" in code or not re.search("__half|bfloat16", name), name
@@ -152,14 +152,14 @@ def test_hopper_kernels_hold_wgmma_that_is_not_serialised(sass):
     [
         ("mma.sync mma.sp", "MmaSyncPolicy|MmaPolicy", r"[HID]MMA"),
         ("wmma", "WmmaPolicy", r"[HID]MMA"),
-        ("fma", "SimtPolicy", r"[FD]FMA|IDP\.4A"),
+        ("fma", "SimtPolicy|DotProduct", r"[FD]FMA|IDP\.4A"),
     ],
 )
 def test_multistage_kernels_hold_their_instruction(sass, instruction, policy, words):
     for name, code in sass(policy, instruction).items():
         assert len(re.findall(words, code)) >= (8 if "PackingE1" in name else 16), name
         assert bool(re.search("[HID]MMA", code)) == (instruction != "fma"), name
-        assert "LDGSTS" in code or "Unaligned" in name, name
+        assert "LDGSTS" in code or "Unaligned" in name or "DotProduct" in name, name
 
 
 def test_no_kernel_spills():
@@ -183,7 +183,7 @@ def test_layers_on_the_host(name):
 def test_the_pipeline_gives_exact_bits_with_every_role_delayed():
     result = run(PROGRAMS / "stress")
     assert result.returncode == 0, result.stdout
-    assert len(re.findall(r"\d{3,} runs, 0 wrong", result.stdout)) == 16
+    assert len(re.findall(r"\d{3,} runs, 0 wrong", result.stdout)) == 21
 
 
 @pytest.mark.gpu

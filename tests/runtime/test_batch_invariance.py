@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 from support.blocks import each_block, step
-from support.kernel_runner import DENSE_KINDS, RARE_ACTIVATIONS, Runner, kind_of
+from support.kernel_runner import DENSE_KINDS, RARE_ACTIVATIONS, Runner, is_dot_product, kind_of
 from support.oracle import ACTIVATIONS, among_nans, assert_linear, layer
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -71,7 +71,7 @@ def test_however_a_tensor_lies_in_memory(device, block, layout, rows):
                 assert torch.equal(block.ours(**{**tensors, name: among_nans(tensor, **layout)}), y), name
 
 
-DENSE = {kernel: index for index, kernel in enumerate(_C._kernels()) if kind_of(kernel) in DENSE_KINDS}
+DENSE = {k: i for i, k in enumerate(_C._kernels()) if kind_of(k) in DENSE_KINDS and not is_dot_product(k)}
 
 
 @pytest.mark.gpu
@@ -84,7 +84,7 @@ def test_the_kernels_of_one_instruction_give_the_same_bits(family):
     bias, residual = first.values(264), first.values(200, 264)
 
     def results(run, code, activation):
-        if run.kernel.is_lean and activation in RARE_ACTIVATIONS:
+        if (run.kernel.is_lean and activation in RARE_ACTIVATIONS) or (activation and not run.kernel.has_activations):
             return []
         if kind_of(run.kernel) == "gated":
             return [

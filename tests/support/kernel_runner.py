@@ -30,6 +30,10 @@ def kind_of(kernel):
     return kernel.epilogue if kernel.packing == "dense" else kernel.packing
 
 
+def is_dot_product(kernel):
+    return kernel.tile[:2] == (1, 1)
+
+
 def columns_for(kernel, n):
     """The nearest number of output columns that the kernel takes."""
     return (n + 7) // 8 * 8 if kernel.is_lean else n
@@ -55,7 +59,7 @@ def expecting(is_refused):
 class Runner:
     def __init__(self, index):
         self.index, self.kernel = index, _C._kernels()[index]
-        self.split_k = {}
+        self.options = {}
         self.operand_dtype = DTYPES[self.kernel.dtype]
         self.is_integer = self.operand_dtype == torch.int8
         self.dtype = torch.int32 if self.is_integer else self.operand_dtype
@@ -77,10 +81,10 @@ class Runner:
         return self.laid_out(self.values(*batch, m, k), self.values(*batch, n, k, scale=max(k, 1) ** -0.5))
 
     def activation(self, name):
-        return None if self.is_integer else name
+        return name if self.kernel.has_activations and not self.is_integer else None
 
     def op(self, name, *arguments):
-        with forced(self.index, **self.split_k):
+        with forced(self.index, **self.options):
             return getattr(torch.ops.warpgemm, name)(*arguments)
 
     def gemm(
@@ -93,7 +97,8 @@ class Runner:
         return expect(a, b.mT, activation=self.activation(activation), tf32=self.kernel.dtype == "tf32", **epilogue)
 
     def check(self, a, b, out_dtype=None, saves=False, **epilogue):
-        with expecting(is_refused := refuses(self.kernel, b.shape[-2], out_dtype or self.dtype, **epilogue)):
+        as_run = {**epilogue, "activation": self.activation(epilogue.get("activation"))}
+        with expecting(is_refused := refuses(self.kernel, b.shape[-2], out_dtype or self.dtype, **as_run)):
             y = self.gemm(a, b, "_gemm_saving" if saves else "_gemm", out_dtype, **epilogue)
         if is_refused:
             return
@@ -146,21 +151,27 @@ class Runner:
         return columns_for(self.kernel, n)
 
     def ragged_sizes(self):
-        rows, columns, depth = self.kernel.tile
+        rows, columns, depth = (max(size, 16) for size in self.kernel.tile)
         deep = (2 * self.kernel.stages + 1) * depth
         sizes = [(2, 2, 2), (3, 5, 7), (rows, columns, depth), (rows + 1, columns + 8, depth + 1)]
         sizes += [(3 * rows - 1, 3 * columns - 1, deep - 3), (2500, 3000, 200)]
         return [(m, self.columns(n), k) for m, n, k in sizes]
 
+    def each_tile(self, cluster):
+        """Every height of a run-time tile."""
+        for rows in range(self.kernel.fewest_rows, self.kernel.tile[0] + 1, self.kernel.row_step):
+            self.options = {"rows": rows, "cluster_m": cluster[0], "cluster_n": cluster[1]}
+            yield rows
+
     def each_split(self):
         for split in (1, 2, 3, 8) if self.kernel.can_split_in_cluster else (1,):
-            self.split_k = {"cluster_splits": split}
+            self.options = {"cluster_splits": split}
             yield
 
 
 @contextlib.contextmanager
-def forced(index, **split_k):
-    _C._force_kernel(index, **split_k)
+def forced(index, **options):
+    _C._force_kernel(index, **options)
     try:
         yield
     finally:

@@ -8,14 +8,14 @@ from warpgemm import _C
 def check_kernel(index, is_aligned=True, split=1):
     """Three tiles each way with ragged edges, and enough of K to go round the stages."""
     kernel = _C._kernels()[index]
-    rows, columns, depth = kernel.tile
+    rows, columns, depth = (max(size, 16) for size in kernel.tile)
     m, n, k = 3 * rows - 1, 3 * columns - (8 if is_aligned else 1), (kernel.stages + 2) * depth - 16
     if kind_of(kernel) in packed_runner.KINDS:
         product = packed_runner.Product(index, m, n, k)
         product.check(bias=product.values(n), residual=product.values(m, n), activation="gelu", split=split)
         return
     run = Runner(index)
-    run.split_k = {"cluster_splits": split}
+    run.options = {"cluster_splits": split}
     if kind_of(kernel) == "linear":
         run.check(*run.operands(m, n, k), bias=run.values(n), residual=run.values(m, n), activation="gelu")
     elif kind_of(kernel) == "gated":

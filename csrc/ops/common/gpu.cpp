@@ -15,9 +15,10 @@
 namespace warpgemm::ops {
 namespace {
 
+// Small enough for a lock-free atomic.
 struct Forced {
-  std::int16_t index = -1, cluster_splits = 1;
-  std::int32_t workspace_splits = 1;
+  std::int64_t index : 16 = -1, workspace_splits : 20 = 1, cluster_splits : 5 = 1;
+  std::int64_t rows : 13 = 0, cluster_m : 5 = 1, cluster_n : 5 = 1;
 };
 
 std::atomic<Forced> forced;
@@ -45,14 +46,21 @@ plan::Machine describe_machine(c10::DeviceIndex index) {
 
 }  // namespace
 
-void force_kernel(std::optional<std::size_t> index, SplitK split) {
+void force_kernel(std::optional<std::size_t> index, SplitK split, RuntimeTile tile) {
+  constexpr int kMostWorkspaceSplits = 65536;
   TORCH_CHECK_VALUE(!index || *index < kernels::table().size(), "warpgemm: there is no kernel ", index.value_or(0));
-  TORCH_CHECK_VALUE(split.cluster >= 1 && split.cluster <= SplitK::kLargestCluster && split.workspace >= 1,
+  TORCH_CHECK_VALUE(split.cluster >= 1 && split.cluster <= SplitK::kLargestCluster && split.workspace >= 1 &&
+                        split.workspace <= kMostWorkspaceSplits,
                     "warpgemm: cluster_splits must be from 1 to ", SplitK::kLargestCluster,
-                    ", and workspace_splits at least 1");
-  forced = {.index = static_cast<std::int16_t>(index.value_or(-1)),
-            .cluster_splits = static_cast<std::int16_t>(split.cluster),
-            .workspace_splits = split.workspace};
+                    ", and workspace_splits from 1 to ", kMostWorkspaceSplits);
+  TORCH_CHECK_VALUE(tile.rows == 0 || (index && kernels::table()[*index].takes(tile)),
+                    "warpgemm: that kernel does not take that tile");
+  forced = {.index = index ? static_cast<std::int64_t>(*index) : -1,
+            .workspace_splits = split.workspace,
+            .cluster_splits = split.cluster,
+            .rows = tile.rows,
+            .cluster_m = tile.cluster_m,
+            .cluster_n = tile.cluster_n};
 }
 
 void assume_architecture(std::optional<std::int64_t> capability) {
@@ -97,7 +105,10 @@ plan::Plan Gpu::plan(const Problem& problem, const plan::EpilogueSummary& epilog
   if (only.index >= 0) {
     machine.kernels = machine.kernels.subspan(only.index, 1);
     request.op_class = machine.kernels.front().op_class;
-    request.split_k = {.cluster = only.cluster_splits, .workspace = only.workspace_splits};
+    request.split_k = {.cluster = static_cast<int>(only.cluster_splits),
+                       .workspace = static_cast<int>(only.workspace_splits)};
+    if (only.rows > 0)
+      request.tile = {static_cast<int>(only.rows), static_cast<int>(only.cluster_m), static_cast<int>(only.cluster_n)};
   }
   request = with_pytorch_settings(request, problem.a.type);
   static thread_local plan::PlanCache cache;
@@ -106,7 +117,7 @@ plan::Plan Gpu::plan(const Problem& problem, const plan::EpilogueSummary& epilog
       is_real ? cache.choose(problem, epilogue, machine, request) : plan::choose(problem, epilogue, machine, request);
   TORCH_CHECK_VALUE(chosen.outcome != plan::Outcome::Refused || (has_alternative && only.index < 0),
                     "warpgemm: ", plan::explain(chosen, problem, epilogue, machine, request).reason);
-  if (chosen.kernel != nullptr) checked_extent(plan::tile_count(*chosen.kernel, problem), "tiles");
+  if (chosen.kernel != nullptr) checked_extent(plan::tile_count(chosen.instance(), problem), "tiles");
   return chosen;
 }
 
@@ -147,7 +158,7 @@ void Gpu::launch(const plan::Plan& plan, Problem problem, const void* epilogue) 
   if (plan.split_k.workspace > 1) {  // which only kernels with the linear epilogue can do
     launch_with_workspace(plan, problem, *static_cast<const epilogue::Linear<>*>(epilogue));
   } else {
-    C10_CUDA_CHECK(kernels::launch(kernel, problem, epilogue, queue(), plan.split_k));
+    C10_CUDA_CHECK(kernels::launch(plan, problem, epilogue, queue()));
   }
 }
 
@@ -158,20 +169,28 @@ void Gpu::launch_with_workspace(const plan::Plan& plan, const Problem& problem,
   Tensor products = allocate({parts, problem.m, problem.n}, dtype);
   Tensor row_sums = allocate({parts, 1, problem.row_sums ? problem.m : 0}, dtype);
   const auto view = [](Tensor& workspace) { return Folding(leading_sizes(workspace), 1).view(workspace); };
-  const auto add_up = [&](Tensor& workspace, int rows, int columns, const Matrix& total) {
-    launch_pass(
-        pass::StoredAccumulator{.extent = {.batch = parts, .rows = rows, .columns = columns}, .first = view(workspace)},
-        epilogue::Store{.output = total}, total.type);
+  const auto stored = [&](Tensor& workspace, int rows, int columns) {
+    return pass::StoredAccumulator{.extent = {.batch = parts, .rows = rows, .columns = columns},
+                                   .first = view(workspace)};
   };
+  const bool only_scales = epilogue.only_scales();  // then a lighter pass will do
 
   Problem split = problem;
   split.batch = parts;
   split.a.batch_stride = split.b.batch_stride = 0;
   if (problem.row_sums) split.row_sums = view(row_sums).transposed();
-  const epilogue::Linear<> to_workspace{.output = view(products), .alpha = epilogue.alpha};
-  C10_CUDA_CHECK(kernels::launch(*plan.kernel, split, &to_workspace, queue(), plan.split_k));
-  add_up(products, problem.m, problem.n, epilogue.output);
-  if (problem.row_sums) add_up(row_sums, 1, problem.m, problem.row_sums.transposed());
+  const epilogue::Linear<> to_workspace{.output = view(products), .alpha = only_scales ? epilogue.alpha : Scale()};
+  C10_CUDA_CHECK(kernels::launch(plan, split, &to_workspace, queue()));
+  if (only_scales) {
+    launch_pass(stored(products, problem.m, problem.n), epilogue::Store{.output = epilogue.output},
+                epilogue.output.type);
+  } else {
+    launch_pass(stored(products, problem.m, problem.n), epilogue, problem.a.type);
+  }
+  if (problem.row_sums) {
+    launch_pass(stored(row_sums, 1, problem.m), epilogue::Store{.output = problem.row_sums.transposed()},
+                problem.row_sums.type);
+  }
 }
 
 void Gpu::launch_pass(const pass::BiasActivationBackward& arguments) const {

@@ -24,28 +24,26 @@ WARPGEMM_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
                ::"r"(to), "l"(&map), "r"(box.column), "r"(box.row), "r"(box.batch), "r"(barrier.address) __VA_OPT__(,) __VA_ARGS__ : "memory")
 // clang-format on
 
-// The whole box's bytes are counted on `barrier` when they have arrived. With several `Blocks`, the whole cluster, it
-// is read once and delivered to the same address and barrier in each.
+// The whole box's bytes are counted on `barrier` when they have arrived. If `multicast` has a bit for each of several
+// blocks of the cluster, the box is read once and delivered to the same address and barrier in each of them.
 //
 // With `evicts_first`, the data leaves L2 first, and so pushes out nothing that is still of use. Other loads carry no
 // policy at all: with an explicit evict_normal, L2 no longer merges the requests of neighbouring SMs, which costs up to
 // 40%.
-template <int Blocks = 1>
 WARPGEMM_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, Position box, Mbarrier barrier,
-                              bool evicts_first = false) {
-  constexpr std::uint16_t kRanks = (1 << Blocks) - 1;
+                              bool evicts_first = false, std::uint16_t multicast = 0) {
   if (evicts_first) {
     std::uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    if constexpr (Blocks == 1) {
+    if (multicast == 0) {
       WARPGEMM_TMA_LOAD(".L2::cache_hint", ", %6", "l"(policy));
     } else {
-      WARPGEMM_TMA_LOAD(".multicast::cluster.L2::cache_hint", ", %6, %7", "h"(kRanks), "l"(policy));
+      WARPGEMM_TMA_LOAD(".multicast::cluster.L2::cache_hint", ", %6, %7", "h"(multicast), "l"(policy));
     }
-  } else if constexpr (Blocks == 1) {
+  } else if (multicast == 0) {
     WARPGEMM_TMA_LOAD("", "");
   } else {
-    WARPGEMM_TMA_LOAD(".multicast::cluster", ", %6", "h"(kRanks));
+    WARPGEMM_TMA_LOAD(".multicast::cluster", ", %6", "h"(multicast));
   }
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "warpgemm/arch/control.cuh"
+#include "warpgemm/arch/wgmma_widths.h"
 #include "warpgemm/core/element.cuh"
 #include "warpgemm/core/shape.h"
 
@@ -45,31 +46,6 @@ struct Wgmma {
 };
 
 // clang-format off
-// The accumulators of an instruction N columns wide: their names in PTX, and the variables bound to those.
-#define WARPGEMM_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define WARPGEMM_NAMES_32 WARPGEMM_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define WARPGEMM_NAMES_64 WARPGEMM_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define WARPGEMM_NAMES_96 WARPGEMM_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define WARPGEMM_NAMES_128 WARPGEMM_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define WARPGEMM_NAMES_160 WARPGEMM_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define WARPGEMM_NAMES_192 WARPGEMM_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define WARPGEMM_NAMES_224 WARPGEMM_NAMES_192 \
-  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
-#define WARPGEMM_NAMES_256 WARPGEMM_NAMES_224 \
-  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define WARPGEMM_BIND_4(s, i) s(acc[i]), s(acc[(i) + 1]), s(acc[(i) + 2]), s(acc[(i) + 3])
-#define WARPGEMM_BIND_16(s, i) \
-  WARPGEMM_BIND_4(s, i), WARPGEMM_BIND_4(s, (i) + 4), WARPGEMM_BIND_4(s, (i) + 8), WARPGEMM_BIND_4(s, (i) + 12)
-#define WARPGEMM_ACC_16(s) WARPGEMM_BIND_4(s, 0), WARPGEMM_BIND_4(s, 4)
-#define WARPGEMM_ACC_32(s) WARPGEMM_BIND_16(s, 0)
-#define WARPGEMM_ACC_64(s) WARPGEMM_ACC_32(s), WARPGEMM_BIND_16(s, 16)
-#define WARPGEMM_ACC_96(s) WARPGEMM_ACC_64(s), WARPGEMM_BIND_16(s, 32)
-#define WARPGEMM_ACC_128(s) WARPGEMM_ACC_96(s), WARPGEMM_BIND_16(s, 48)
-#define WARPGEMM_ACC_160(s) WARPGEMM_ACC_128(s), WARPGEMM_BIND_16(s, 64)
-#define WARPGEMM_ACC_192(s) WARPGEMM_ACC_160(s), WARPGEMM_BIND_16(s, 80)
-#define WARPGEMM_ACC_224(s) WARPGEMM_ACC_192(s), WARPGEMM_BIND_16(s, 96)
-#define WARPGEMM_ACC_256(s) WARPGEMM_ACC_224(s), WARPGEMM_BIND_16(s, 112)
-
 // What follows the flag that says whether to accumulate: signs of A and B, and for 16-bit types whether each is MN-major.
 #define WARPGEMM_TAIL_HALF(transposes) ", 1, 1, " transposes
 #define WARPGEMM_TAIL_FLOAT(transposes) ", 1, 1"
@@ -114,25 +90,14 @@ struct Wgmma {
     }                                                                                                           \
   };
 
-#define WARPGEMM_WIDTHS(Form, ...)                           \
-  Form(__VA_ARGS__,  16,     "%8, %9",  "%10",   "%11, %12") \
-  Form(__VA_ARGS__,  32,   "%16, %17",  "%18",   "%19, %20") \
-  Form(__VA_ARGS__,  64,   "%32, %33",  "%34",   "%35, %36") \
-  Form(__VA_ARGS__,  96,   "%48, %49",  "%50",   "%51, %52") \
-  Form(__VA_ARGS__, 128,   "%64, %65",  "%66",   "%67, %68") \
-  Form(__VA_ARGS__, 160,   "%80, %81",  "%82",   "%83, %84") \
-  Form(__VA_ARGS__, 192,   "%96, %97",  "%98",  "%99, %100") \
-  Form(__VA_ARGS__, 224, "%112, %113", "%114", "%115, %116") \
-  Form(__VA_ARGS__, 256, "%128, %129", "%130", "%131, %132")
-
-WARPGEMM_WIDTHS(WARPGEMM_DENSE, Float16,     16, "f32.f16.f16",   "+f", HALF)
-WARPGEMM_WIDTHS(WARPGEMM_DENSE, BFloat16,    16, "f32.bf16.bf16", "+f", HALF)
-WARPGEMM_WIDTHS(WARPGEMM_DENSE, TFloat32,     8, "f32.tf32.tf32", "+f", FLOAT)
-WARPGEMM_WIDTHS(WARPGEMM_DENSE, std::int8_t, 32, "s32.s8.s8",     "+r", INTEGER)
-WARPGEMM_WIDTHS(WARPGEMM_DENSE, Float8E4M3,  32, "f32.e4m3.e4m3", "+f", FLOAT)
-WARPGEMM_WIDTHS(WARPGEMM_DENSE, Float8E5M2,  32, "f32.e5m2.e4m3", "+f", FLOAT)
-WARPGEMM_WIDTHS(WARPGEMM_SPARSE, Float16,  "f32.f16.f16")
-WARPGEMM_WIDTHS(WARPGEMM_SPARSE, BFloat16, "f32.bf16.bf16")
+WARPGEMM_ALL_WIDTHS(WARPGEMM_DENSE, Float16,     16, "f32.f16.f16",   "+f", HALF)
+WARPGEMM_ALL_WIDTHS(WARPGEMM_DENSE, BFloat16,    16, "f32.bf16.bf16", "+f", HALF)
+WARPGEMM_COMMON_WIDTHS(WARPGEMM_DENSE, TFloat32,     8, "f32.tf32.tf32", "+f", FLOAT)
+WARPGEMM_COMMON_WIDTHS(WARPGEMM_DENSE, std::int8_t, 32, "s32.s8.s8",     "+r", INTEGER)
+WARPGEMM_COMMON_WIDTHS(WARPGEMM_DENSE, Float8E4M3,  32, "f32.e4m3.e4m3", "+f", FLOAT)
+WARPGEMM_COMMON_WIDTHS(WARPGEMM_DENSE, Float8E5M2,  32, "f32.e5m2.e4m3", "+f", FLOAT)
+WARPGEMM_COMMON_WIDTHS(WARPGEMM_SPARSE, Float16,  "f32.f16.f16")
+WARPGEMM_COMMON_WIDTHS(WARPGEMM_SPARSE, BFloat16, "f32.bf16.bf16")
 
 // A is in registers, which each warp holds as it would for mma.sync.
 #define WARPGEMM_FROM_REGISTERS(Half, types, N, operands, accumulates)                                          \

@@ -1,6 +1,8 @@
 // What a main loop multiplies, as a plain struct that the planner reads and the kernels take as an argument.
 #pragma once
 
+#include <algorithm>
+
 #include "warpgemm/core/matrix.h"
 #include "warpgemm/core/packing.h"
 
@@ -44,6 +46,32 @@ struct SplitK {
 
   bool operator==(const SplitK&) const = default;
   [[nodiscard]] int parts() const { return cluster * workspace; }
+};
+
+// For a kernel that leaves them open until it is launched: the rows of a tile, and the shape of a cluster.
+struct RuntimeTile {
+  int rows = 0;
+  int cluster_m = 1;  // blocks along M, which multicast B
+  int cluster_n = 1;  // blocks along N, which multicast A
+
+  bool operator==(const RuntimeTile&) const = default;
+  [[nodiscard]] WARPGEMM_HOST_DEVICE int cluster_size() const { return cluster_m * cluster_n; }
+
+  [[nodiscard]] constexpr bool is_among(int fewest_rows, int most_rows, int row_step) const {
+    const auto is_side = [](int blocks) { return blocks == 1 || blocks == 2 || blocks == 4; };
+    return rows >= fewest_rows && rows <= most_rows && rows % row_step == 0 && is_side(cluster_m) &&
+           is_side(cluster_n) && cluster_m * cluster_n <= SplitK::kLargestCluster;
+  }
+
+  // The lines of 128 bytes that A has in a stage: whole swizzle periods from each block, or whole panels.
+  [[nodiscard]] constexpr int lines_of_a(Major major) const {
+    return round_up(rows, major == Major::K ? 8 * cluster_n : 64);
+  }
+
+  // The depth of a pipeline of `bytes`, for a tile with `lines_of_b` rows of B.
+  [[nodiscard]] constexpr int stages(int bytes, Major major_a, int lines_of_b) const {
+    return std::min(bytes / ((lines_of_a(major_a) + lines_of_b) * 128), 16);
+  }
 };
 
 }  // namespace warpgemm

@@ -42,6 +42,8 @@ struct Linear : Defaults {
     return std::is_same_v<Activations, BuiltIn> && activation == Activation::None && !c && !residual && !preactivation;
   }
 
+  [[nodiscard]] bool only_scales() const { return is_affine() && !bias; }
+
   template <class Tile>
   WARPGEMM_DEVICE void apply(Tile& tile) const {
     using Acc = typename Tile::Acc;

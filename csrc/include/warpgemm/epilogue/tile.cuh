@@ -85,6 +85,7 @@ class UnrolledTile : public TileSteps<UnrolledTile<Iterator, Io, Activations>, I
   WARPGEMM_DEVICE void for_each(auto step) {
 #pragma unroll
     for (int index = 0; index < Iterator::kIterations; ++index) {
+      if (index >= io_.subtiles()) break;
       auto& first = Iterator::subtile(acc_, index);
       if constexpr (Iterator::kAccumulators == 2) {
         auto& second = Iterator::subtile(acc_, index, 1);

@@ -10,7 +10,9 @@
 #include "warpgemm/kernel/launch.cuh"
 #include "warpgemm/mainloop/cluster_reduction.cuh"
 #include "warpgemm/mainloop/hopper.cuh"
+#include "warpgemm/mainloop/hopper_swapped.cuh"
 #include "warpgemm/scheduler/persistent.cuh"
+#include "warpgemm/scheduler/runtime_persistent.cuh"
 
 namespace warpgemm::kernel {
 
@@ -19,6 +21,7 @@ class HopperKernel {
  public:
   using Mainloop = MainloopType;
   using Epilogue = EpilogueType;
+  using Arguments = typename Scheduler::Arguments;
   static constexpr bool kHasDirectIo = Mainloop::Config::kHasDirectIo && !Epilogue::kRequiresTma;
 
  private:
@@ -28,7 +31,6 @@ class HopperKernel {
   using Accumulator = typename Mainloop::Accumulator;
   using RowSums = typename Mainloop::RowSums;
   static constexpr bool kSwaps = Mainloop::kSwapsOperands, kIsPingPong = Mainloop::kIsPingPong;
-  static constexpr bool kMulticasts = Mainloop::kMulticastSize > 1;
   static constexpr int kConsumerWarps = Mainloop::kConsumerWarps, kAccumulators = Epilogue::kAccumulators;
   static_assert(kAccumulators == Mainloop::kAccumulators);
 
@@ -36,7 +38,9 @@ class HopperKernel {
   static constexpr bool kHasStagedIo = sizeof(ResultOf<Element>) == 2;
   static constexpr int kDirectColumns = kIsPacked<Element> || kIsScaled<Element> ? 16 : 32;  // as registers allow
   using Converted = typename Accumulator::template Of<AccOf<Element>>;
-  using Iterator = epilogue::SubtileIterator<Converted, Config::kSubtileColumns, kAccumulators>;
+  using Iterator = std::conditional_t<Mainloop::kHasRuntimeTile,
+                                      epilogue::ColumnMajorIterator<Converted, Config::kSubtileColumns, kAccumulators>,
+                                      epilogue::SubtileIterator<Converted, Config::kSubtileColumns, kAccumulators>>;
   using DirectIterator = epilogue::SubtileIterator<Converted, kDirectColumns / kAccumulators, kAccumulators>;
   using Team = std::conditional_t<kSwaps, epilogue::TransposingTeam<typename Iterator::Fragment>,
                                   epilogue::WarpTeam<typename Iterator::Fragment>>;
@@ -49,7 +53,7 @@ class HopperKernel {
       kStagingOffset + (kHasStagedIo ? Mainloop::kWarpsWithRows * StagedIo::kWarpBytes : 0);
   static constexpr int kBarriersOffset = kVectorsOffset + Mainloop::kConsumers * StagedIo::kVectorsBytes;
   static constexpr int kLoadBarriers = Mainloop::kWarpsWithRows * StagedIo::kWarpBarriers;
-  static_assert(kStagingOffset + Mainloop::Operands::kOverreadBytes <= kBarriersOffset,
+  static_assert(kStagingOffset + Mainloop::kOverreadBytes <= kBarriersOffset,
                 "a short tile's wgmma must stay inside the block's data");
 
   // A tile that a cluster splits is its block's only one, so the reduction reuses the stages. 4 is for the row sums.
@@ -78,7 +82,7 @@ class HopperKernel {
 
   // The operands must have vector rows along their major dimensions.
   static cudaError_t launch(const Problem& problem, const Epilogue& epilogue, Queue queue,
-                            const typename Scheduler::Arguments& arguments = {}) {
+                            const Arguments& arguments = {}) {
     const Extent output = problem.output_extent();
     const bool uses_tma = epilogue::can_use_tma(epilogue, output, ElementTraits<ResultOf<Element>>::kType) &&
                           epilogue::contains(Config::kStagedActivations, epilogue::activation_of(epilogue));
@@ -92,8 +96,16 @@ class HopperKernel {
     if (params.scheduler.grid.blocks == 0) return cudaSuccess;
     const scheduler::L2Policy& l2 = params.scheduler.l2;
     params.prefetched_k_tiles = ceil_div(l2.prefetched_k_lines, Mainloop::Tile::kK);
-    if (const cudaError_t error = params.loader.encode(problem, l2.evicts_b_first)) return error;
-    if (const cudaError_t error = uses_tma ? params.staged.encode(epilogue, output) : cudaSuccess) return error;
+    int acc_columns = Iterator::kColumns;
+    cudaError_t error;
+    if constexpr (Mainloop::kHasRuntimeTile) {
+      acc_columns = arguments.rows;
+      error = params.loader.encode(problem, l2.evicts_b_first, arguments, Mainloop::kStagesBytes);
+    } else {
+      error = params.loader.encode(problem, l2.evicts_b_first);
+    }
+    if (error == cudaSuccess && uses_tma) error = params.staged.encode(epilogue, output, acc_columns);
+    if (error != cudaSuccess) return error;
     queue.starts_early = queue.starts_early && l2.uses_pdl;
     return kernel::launch<HopperKernel>(params, params.scheduler.grid, queue);
   }
@@ -101,21 +113,22 @@ class HopperKernel {
   static WARPGEMM_DEVICE void run(const Params& params, char* shared) {
 #if WARPGEMM_HAS_SM90A
     const int warp = arch::warp_id();
-    init_barriers(shared, warp);
+    const bool multicasts = Mainloop::multicasts(params.loader);
+    init_barriers(params, shared, warp);
     if (warp >= kConsumerWarps) {
       // Unless it multicasts, the producer needs only the barriers that it has initialised, and waits for nobody.
-      kMulticasts ? arch::arrive_in_cluster() : arch::arrive_threads<kThreads>(kSetUpBarrier);
+      multicasts ? arch::arrive_in_cluster() : arch::arrive_threads<kThreads>(kSetUpBarrier);
       if constexpr (Mainloop::kMovesRegisters) arch::shrink_registers<Mainloop::kProducerRegisters>();
-      if (kMulticasts) arch::wait_for_cluster();
-      if (warp == kConsumerWarps) arch::by_one_lane([&] { produce(params, shared); });
+      if (multicasts) arch::wait_for_cluster();
+      if (warp == kConsumerWarps) produce(params, shared);
       if (Scheduler::splits_in_cluster()) {  // the reduction's two barriers count every thread
         sync_cluster();
         sync_cluster();
       }
     } else {
-      if (kMulticasts) arch::arrive_in_cluster();
+      if (multicasts) arch::arrive_in_cluster();
       if (warp == 0 && !Scheduler::kReadsMemory) arch::by_one_lane([&] { prefetch(params); });
-      kMulticasts ? arch::wait_for_cluster() : arch::sync_threads<kThreads>(kSetUpBarrier);
+      multicasts ? arch::wait_for_cluster() : arch::sync_threads<kThreads>(kSetUpBarrier);
       if constexpr (Mainloop::kMovesRegisters) arch::grow_registers<Mainloop::kConsumerRegisters>();
       consume(params, shared, warp);
     }
@@ -139,9 +152,9 @@ class HopperKernel {
   }
 
   // This touches no global memory, so it can overlap the end of the previous grid.
-  static WARPGEMM_DEVICE void init_barriers(char* shared, int warp) {
+  static WARPGEMM_DEVICE void init_barriers(const Params& params, char* shared, int warp) {
     if (warp == kConsumerWarps) {
-      Mainloop::init_pipeline(mainloop_storage(shared));
+      mainloop_storage(shared).pipeline(params.loader).init(Mainloop::kWarpsReadingStage);
     } else if (warp == 1) {
       for (int i = arch::lane_id(); i < kLoadBarriers; i += kWarpSize) load_barrier(shared, i).init(1);
     }
@@ -181,7 +194,7 @@ class HopperKernel {
     if (Scheduler::kReadsMemory) arch::pdl_wait();
     const Scheduler scheduler(params.scheduler);
     const int index = warp / arch::kWarpgroupWarps;
-    typename Mainloop::Consumer consumer(params.problem, mainloop_storage(shared), index);
+    typename Mainloop::Consumer consumer(params.loader, params.problem, mainloop_storage(shared), index);
     const int warp_row = consumer.first_row() + warp % arch::kWarpgroupWarps * 16;
 
     // Blocks that split a tile's K divide the epilogue among themselves, team by team.
@@ -269,5 +282,10 @@ class HopperKernel {
 template <class Config, class Element, Major MajorA, Major MajorB, class Epilogue,
           class Mainloop = mainloop::Hopper<Config, Element, MajorA, MajorB, Epilogue::kAccumulators>>
 using PersistentHopperKernel = HopperKernel<Mainloop, scheduler::Persistent<Mainloop>, Epilogue>;
+
+// The same with the tokens along wgmma's N. mainloop/hopper_swapped.cuh says what its Config gives.
+template <class Config, class Element, Major MajorA, Major MajorB, class Epilogue,
+          class Mainloop = mainloop::HopperSwapped<Config, Element, MajorA, MajorB, Epilogue::kAccumulators>>
+using SwappedHopperKernel = HopperKernel<Mainloop, scheduler::RuntimePersistent<Mainloop>, Epilogue>;
 
 }  // namespace warpgemm::kernel

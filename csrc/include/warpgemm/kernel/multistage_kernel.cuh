@@ -19,6 +19,7 @@ class MultistageKernel {
  public:
   using Mainloop = MainloopType;
   using Epilogue = EpilogueType;
+  using Arguments = typename Scheduler::Arguments;
 
  private:
   using Config = typename Mainloop::Config;
@@ -58,7 +59,7 @@ class MultistageKernel {
 
   // Unless Config::kGathers, the operands must have vector rows along their major dimensions.
   static cudaError_t launch(const Problem& problem, const Epilogue& epilogue, const Queue& queue,
-                            const typename Scheduler::Arguments& arguments = {}) {
+                            const Arguments& arguments = {}) {
     if (!Scheduler::accepts(problem, arguments) || (problem.a2 && !Mainloop::kTakesSecondSegment))
       return cudaErrorInvalidValue;
     const Params params{.problem = problem,

@@ -7,6 +7,7 @@
 #include "warpgemm/mainloop/mainloop.h"
 #include "warpgemm/mainloop/pipeline.cuh"
 #include "warpgemm/mainloop/tma_loader.cuh"
+#include "warpgemm/mainloop/warp_roles.h"
 #include "warpgemm/scheduler/scheduler.h"
 #include "warpgemm/warp/packed_wgmma_tile.cuh"
 #include "warpgemm/warp/row_sums.cuh"
@@ -58,33 +59,20 @@ struct HopperOperands<Config, Group, Packed<How, Half>, Major::K, Major::K, 1> {
 //   kHasDirectIo        whether it also has the slower form, which takes any activation, alignment and type
 template <class ConfigType, class ElementType, Major MajorA, Major MajorB, int Accumulators,
           class DelayInjection = arch::NoDelays>
-struct Hopper {
+struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Tile, kIsPacked<ElementType>>> {
+  using Roles = typename Hopper::WarpRoles;
   using Config = ConfigType;
   using Element = ElementType;
   using Delays = DelayInjection;
   using Tile = typename Config::Tile;
   using Cluster = typename Config::Cluster;
   static constexpr Major kMajorA = MajorA, kMajorB = MajorB;
-  static constexpr bool kIsPingPong = Config::kSchedule == Schedule::PingPong, kSwapsOperands = kIsPacked<Element>;
+  static constexpr bool kSwapsOperands = kIsPacked<Element>, kHasRuntimeTile = false;
   static constexpr int kAccumulators = Accumulators, kMulticastSize = Cluster::kM * Cluster::kN;
   static_assert(Cluster::kM == 1 || Cluster::kN == 1, "an operand is multicast to the whole cluster");
 
-  // wgmma multiplies 64 rows. In a shorter tile it reads on into B's rows, and the warps that receive those results
-  // ignore them: the tensor cores have time to spare there, and the pipeline holds that much more of the weight.
-  using AccShape = Swapped<Tile, kSwapsOperands>;
-  static constexpr int kGroupRows = kIsPingPong ? AccShape::kM : (AccShape::kM > 192 ? 128 : 64);
-  static constexpr int kConsumers = kIsPingPong ? 2 : ceil_div(AccShape::kM, kGroupRows);
-  static constexpr int kConsumerWarps = kConsumers * arch::kWarpgroupWarps;
-  static constexpr int kWarpsWithRows = AccShape::kM < 64 ? AccShape::kM / 16 : kConsumerWarps;
-
-  // A single consumer needs no more registers than it starts with, so its producer is one warp, and the next kernel's
-  // block can share the SM if shared memory allows. Otherwise the producer is a warpgroup that gives registers away.
-  static constexpr bool kMovesRegisters = kConsumers > 1;
-  static constexpr int kThreads = (kConsumerWarps + (kMovesRegisters ? arch::kWarpgroupWarps : 1)) * kWarpSize;
-  static constexpr int kAccRegisters = kGroupRows * AccShape::kN / arch::kWarpgroupSize;
-  static constexpr bool kIsShortOfRegisters = kAccRegisters > 160;
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : (kIsShortOfRegisters ? 24 : 40);
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : (kIsShortOfRegisters ? 240 : 232);
+  using Roles::kGroupRows, Roles::kIsPingPong, Roles::kIsShortOfRegisters;
+  using typename Roles::AccShape;
 
   static constexpr bool kCanSplitInCluster = !kIsPingPong && kMulticastSize == 1 && kGroupRows == 64;
   static constexpr bool kCanSplitInWorkspace =
@@ -99,53 +87,55 @@ struct Hopper {
   using RowSums =
       std::conditional_t<kSumsRows, warp::RowSums<Element, typename Operands::LayoutA, Accumulator::kFragments, 64>,
                          warp::NoRowSums>;
-  using Stages = Pipeline<Config::kStages, kMulticastSize, Delays>;
+  using Stages = Pipeline<Delays>;
   static_assert(StageLoader<Loader>);
   static_assert(!(kIsPingPong && GroupTile::kIsSynchronous), "it needs another consumer's products to fill its waits");
 
-  static constexpr int kStagesBytes = Config::kStages * Loader::kBytes;
-  static constexpr int kBarriers = Stages::kBarriers;
+  static constexpr int kStagesBytes = Config::kStages * Loader::kBytes, kOverreadBytes = Operands::kOverreadBytes;
+  static constexpr int kBarriers = 2 * Config::kStages;
+  static_assert(kBarriers <= kWarpSize);
+
+  static WARPGEMM_DEVICE bool multicasts(const Loader& /*loader*/) { return kMulticastSize > 1; }
 
   // Its part of the block's shared memory.
   struct Storage {
     arch::SharedAddress stages;
     arch::Mbarrier barriers;
 
-    WARPGEMM_DEVICE Stages pipeline() const { return Stages(barriers); }
+    WARPGEMM_DEVICE Stages pipeline(const Loader& /*loader*/) const {
+      return {barriers, Config::kStages, kMulticastSize};
+    }
   };
 
-  // The producer's warp initialises the barriers that it waits on, so that it can start without waiting for the others.
-  static WARPGEMM_DEVICE void init_pipeline(Storage storage) {
-    storage.pipeline().init(kIsPingPong ? arch::kWarpgroupWarps : kConsumerWarps);
-  }
-
-  // Runs in one thread.
+  // Runs in one warp.
   class Producer {
    public:
     WARPGEMM_DEVICE Producer(const Loader& loader, Storage storage) : loader_(loader), storage_(storage) {}
 
     WARPGEMM_DEVICE void load(Position tile, scheduler::KRange k, int rank) {
+      const Stages pipeline = storage_.pipeline(loader_);
 #pragma unroll 1
-      for (int i = 0; i < k.count; ++i, state_.advance()) {
-        const arch::Mbarrier full = storage_.pipeline().acquire(state_, loader_.arriving_bytes(tile));
-        Delays::pause();
-        loader_.load(storage_.stages + state_.stage * Loader::kBytes, tile, k.first + i, rank, full);
+      for (int i = 0; i < k.count; ++i, pipeline.advance(state_)) {
+        pipeline.fill(state_, loader_.arriving_bytes(tile), [&](arch::Mbarrier full) {
+          loader_.load(storage_.stages + state_.stage * Loader::kBytes, tile, k.first + i, rank, full);
+        });
       }
     }
 
-    WARPGEMM_DEVICE void drain() const { storage_.pipeline().drain(state_); }
+    WARPGEMM_DEVICE void drain() const { storage_.pipeline(loader_).drain(state_); }
 
    private:
     const Loader& loader_;
     Storage storage_;
-    typename Stages::State state_;
+    PipelineState state_;
   };
 
   // Runs in a whole warpgroup.
   class Consumer {
    public:
-    WARPGEMM_DEVICE Consumer(const Problem& problem, Storage storage, int index)
-        : problem_(problem),
+    WARPGEMM_DEVICE Consumer(const Loader& loader, const Problem& problem, Storage storage, int index)
+        : loader_(loader),
+          problem_(problem),
           storage_(storage),
           first_row_(kIsPingPong ? 0 : index * kGroupRows),
           group_tile_(first_row_, problem.group),
@@ -157,7 +147,7 @@ struct Hopper {
     WARPGEMM_DEVICE int first_row() const { return first_row_; }
 
     // Passes over the stages of a tile that the other ping-pong consumer multiplies.
-    WARPGEMM_DEVICE void skip(scheduler::KRange k) { state_.skip(k.count); }
+    WARPGEMM_DEVICE void skip(scheduler::KRange k) { state_.skip(k.count, Config::kStages); }
 
     // Calls `prepare_epilogue` once, while there is something else to wait for: the other consumer's turn, the first
     // stage of a kernel that is meant for one wave, or else this tile's first products.
@@ -186,13 +176,13 @@ struct Hopper {
     template <class AnyTile>
     WARPGEMM_DEVICE void run_k_tiles(const AnyTile& tile, Accumulator& acc, RowSums& row_sums, int k_tiles,
                                      auto after_first) {
-      const Stages pipeline = storage_.pipeline();
+      const Stages pipeline = storage_.pipeline(loader_);
       // Starts the products of one k-tile, and returns the stage that they read.
       const auto start_k_tile = [&](bool accumulate) {
         const int stage = arch::uniform(state_.stage);
         pipeline.wait(state_);
         tile.template start<Tile::kK>(acc, storage_.stages + stage * Loader::kBytes, accumulate);
-        state_.advance();
+        pipeline.advance(state_);
         return stage;
       };
       if constexpr (AnyTile::kIsSynchronous) {
@@ -221,6 +211,7 @@ struct Hopper {
       }
     }
 
+    const Loader& loader_;
     const Problem& problem_;
     Storage storage_;
     int first_row_;

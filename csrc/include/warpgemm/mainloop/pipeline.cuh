@@ -6,55 +6,59 @@
 namespace warpgemm::mainloop {
 
 // A role's position in the circular pipeline: the stage, and the parity of its barrier's phase.
-template <int Stages>
 struct PipelineState {
   int stage = 0, parity = 0;
 
-  WARPGEMM_HOST_DEVICE void advance() {
-    if (++stage == Stages) {
+  WARPGEMM_HOST_DEVICE void advance(int stages) {
+    if (++stage == stages) {
       stage = 0;
       parity ^= 1;
     }
   }
 
-  WARPGEMM_HOST_DEVICE void skip(int k_tiles) {
+  WARPGEMM_HOST_DEVICE void skip(int k_tiles, unsigned stages) {
     const auto reached = static_cast<unsigned>(stage + k_tiles);
-    stage = static_cast<int>(reached % Stages);
-    parity ^= static_cast<int>(reached / Stages % 2);
+    stage = static_cast<int>(reached % stages);
+    parity ^= static_cast<int>(reached / stages % 2);
   }
 };
 
 // The stages that a producer fills by TMA and consumer warps drain. In a cluster, every block's producer writes
 // into every block's stage, so a stage is empty only when the consumers of all the blocks have released it.
-template <int Stages, int ClusterSize, class Delays>
+template <class Delays>
 class Pipeline {
  public:
-  using State = PipelineState<Stages>;
-  static constexpr int kBarriers = 2 * Stages;
+  using State = PipelineState;
 
-  WARPGEMM_DEVICE explicit Pipeline(arch::Mbarrier barriers) : full_(barriers), empty_(barriers[Stages]) {}
+  // It takes two barriers for each of at most 16 stages.
+  WARPGEMM_DEVICE Pipeline(arch::Mbarrier barriers, int stages, int cluster_size)
+      : full_(barriers), empty_(barriers[stages]), stages_(stages), cluster_size_(cluster_size) {}
 
   // By one warp. `reading_warps` of each block read any one stage.
   WARPGEMM_DEVICE void init(int reading_warps) const {
-    static_assert(kBarriers <= kWarpSize);
     const int lane = arch::lane_id();
-    if (lane < kBarriers) full_[lane].init(lane < Stages ? 1 : reading_warps * ClusterSize);
+    if (lane < 2 * stages_) full_[lane].init(lane < stages_ ? 1 : reading_warps * cluster_size_);
     __syncwarp();
   }
 
-  // Producer: waits for a stage to be empty, and returns the barrier on which to count its `bytes`.
-  WARPGEMM_DEVICE arch::Mbarrier acquire(State at, int bytes) const {
+  WARPGEMM_DEVICE void advance(State& at) const { at.advance(stages_); }
+
+  // Producer warp: waits for a stage to be empty. One lane then calls `load` with the barrier that counts its `bytes`.
+  // The whole warp runs the loop around this, so that its addresses stay in the uniform registers that TMA takes.
+  WARPGEMM_DEVICE void fill(State at, int bytes, auto load) const {
     wait_empty(at);
-    full_[at.stage].arrive_expecting(bytes);
-    return full_[at.stage];
+    Delays::pause();
+    arch::by_one_lane([&] {
+      full_[at.stage].arrive_expecting(bytes);
+      load(full_[at.stage]);
+    });
   }
 
   // Producer, after its last load: keeps the block alive until other blocks' consumers have stopped arriving on its
   // barriers.
   WARPGEMM_DEVICE void drain(State at) const {
-    if constexpr (ClusterSize > 1) {
-      for (int i = 0; i < Stages; ++i, at.advance()) wait_empty(at);
-    }
+    if (cluster_size_ == 1) return;
+    for (int i = 0; i < stages_; ++i, advance(at)) wait_empty(at);
   }
 
   // Consumer warp: waits for a stage's data.
@@ -64,7 +68,7 @@ class Pipeline {
   WARPGEMM_DEVICE void release(int stage) const {
     Delays::pause();
     const int lane = arch::lane_id();
-    if (lane < ClusterSize) ClusterSize > 1 ? empty_[stage].arrive_in_block(lane) : empty_[stage].arrive();
+    if (lane < cluster_size_) cluster_size_ > 1 ? empty_[stage].arrive_in_block(lane) : empty_[stage].arrive();
     __syncwarp();
   }
 
@@ -73,6 +77,7 @@ class Pipeline {
   WARPGEMM_DEVICE void wait_empty(State at) const { Delays::wait(empty_[at.stage], at.parity ^ 1); }
 
   arch::Mbarrier full_, empty_;
+  int stages_, cluster_size_;
 };
 
 // Makes two consumer warpgroups alternate in the main loop. Besides giving the tensor cores to one at a time, this

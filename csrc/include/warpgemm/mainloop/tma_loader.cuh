@@ -44,7 +44,7 @@ struct TmaLoader {
   static WARPGEMM_DEVICE void load(arch::SharedAddress to, const CUtensorMap& from, Position tile, int rank,
                                    arch::Mbarrier barrier, bool evicts_first) {
     each_box(tile, rank, [&](int offset, Position box) {
-      arch::tma_load<MulticastSize>(to + offset, from, box, barrier, evicts_first);
+      arch::tma_load(to + offset, from, box, barrier, evicts_first, MulticastSize > 1 ? (1 << MulticastSize) - 1 : 0);
     });
   }
 

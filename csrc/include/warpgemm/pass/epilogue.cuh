@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "warpgemm/epilogue/io/stored_type.cuh"
 #include "warpgemm/epilogue/linear.h"
 #include "warpgemm/epilogue/tile.cuh"
 #include "warpgemm/pass/arguments.h"
@@ -13,7 +14,7 @@
 
 namespace warpgemm::pass {
 
-// A subtile is one thread's vector of a row. It takes neither reductions nor operands of Precision::Either.
+// A subtile is one thread's vector of a row. It takes no reductions.
 template <class Element>
 struct VectorIo {
   using Result = Element;
@@ -23,27 +24,24 @@ struct VectorIo {
     AccOf<Element> values[kValues];
   };
 
-  template <class Operand>
-    requires(Operand::kPrecision != epilogue::Precision::Either)
-  using VectorOf =
-      Vector<std::conditional_t<Operand::kPrecision == epilogue::Precision::Result, Element, AccOf<Element>>>;
-
   Position at;
   int columns;
 
-  template <class Operand>
-  WARPGEMM_DEVICE void read(const Operand& operand, int /*index*/, auto use) const {
-    const auto vector = VectorOf<Operand>::load(operand, at, columns);
+  WARPGEMM_DEVICE void read(const auto& operand, int /*index*/, auto use) const {
+    epilogue::with_stored_type<Element>(operand, [&]<class Stored>(Stored*) {
+      const auto vector = Vector<Stored>::load(operand, at, columns);
 #pragma unroll
-    for (int i = 0; i < kVectorElements; ++i) use(i, widen(vector.elements[i]));
+      for (int i = 0; i < kVectorElements; ++i) use(i, widen(vector.elements[i]));
+    });
   }
 
-  template <class Operand>
-  WARPGEMM_DEVICE void write(const Operand& operand, int /*index*/, const Fragment& fragment) const {
-    VectorOf<Operand> vector;
+  WARPGEMM_DEVICE void write(const auto& operand, int /*index*/, const Fragment& fragment) const {
+    epilogue::with_stored_type<Element>(operand, [&]<class Stored>(Stored*) {
+      Vector<Stored> vector;
 #pragma unroll
-    for (int i = 0; i < kVectorElements; ++i) assign(vector.elements[i], fragment.values[i]);
-    vector.store(operand, at, columns);
+      for (int i = 0; i < kVectorElements; ++i) assign(vector.elements[i], fragment.values[i]);
+      vector.store(operand, at, columns);
+    });
   }
 };
 
@@ -81,11 +79,14 @@ struct EpiloguePass : StridedGrid {
     return std::int64_t{extent.rows} * ceil_div(extent.columns, kVectorElements);
   }
 
-  // Only the pass of a plain Store is built with the loop, which would keep other passes' loads from overlapping.
+  // Only the passes that end a split-K are built with the loop, which would keep other passes' loads from overlapping.
+  static constexpr bool kAddsParts =
+      std::is_same_v<Epilogue, epilogue::Store> || std::is_same_v<Epilogue, epilogue::Linear<>>;
+
   static WARPGEMM_DEVICE typename Io::Fragment total(const Matrix& parts, Extent extent, Position at) {
     typename Io::Fragment total{};
 #pragma unroll 4
-    for (int part = 0; part < (std::is_same_v<Epilogue, epilogue::Store> ? extent.batch : 1); ++part) {
+    for (int part = 0; part < (kAddsParts ? extent.batch : 1); ++part) {
       const auto vector = Vector<Stored>::load(parts, {part, at.row, at.column}, extent.columns);
 #pragma unroll
       for (int i = 0; i < kVectorElements; ++i)

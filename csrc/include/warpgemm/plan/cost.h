@@ -1,6 +1,6 @@
 // Estimates of time, in SM cycles, good enough to rank kernels:
 //
-//   a k-tile   is bound by the tensor cores, or by L2
+//   a k-tile   is bound by the tensor cores, by L2's bandwidth, or by its latency
 //   a tile     is its k-tiles and its epilogue
 //   a product  is a launch, and then its waves of tiles or the streaming of its bytes, whichever is longer
 //
@@ -54,6 +54,7 @@ class CostModel {
   [[nodiscard]] double pass(double bytes) const { return kPassCycles + (bytes / (rates_.memory * sms_)); }
 
   [[nodiscard]] double product(const Kernel& kernel, SplitK split) const {
+    if (kernel.loop == MainLoop::DotProduct) return dot_products();
     const int parts = split.parts();
     const std::int64_t blocks = std::max<std::int64_t>(tile_count(kernel, problem_) * parts, 1);
     const int k_tiles = ceil_div(problem_.k_tiles(kernel.tile_k), parts);
@@ -61,28 +62,26 @@ class CostModel {
     const int usable = std::max(arch::sms_in_clusters(sms_, kernel.cluster_size()), 1);
     const double waves = std::ceil(static_cast<double>(blocks) / usable);
 
-    const scheduler::Tiling tiling{.tile_m = kernel.tile_m,
-                                   .tile_n = kernel.tile_n,
-                                   .cluster_tiles = static_cast<int>(std::min(blocks, kMaxExtent)),
-                                   .cluster_size = kernel.cluster_size() * split.cluster,
-                                   .k_lines = k_tiles * k_lines(kernel)};
-    const scheduler::L2Policy l2 = scheduler::l2_policy(problem_, tiling, sms_);
-
-    const double loop = k_tiles * k_tile(kernel, split, blocks, l2);
+    const double loop = k_tiles * k_tile(kernel, split, blocks, waves);
     const double ending = epilogue(kernel);
     const double paid_waves = waves - (rates_.spare_power * (waves - filled));
-    // Ping-pong hides each epilogue but the last, the better the shorter it is beside the loop.
+    // Ping-pong hides each epilogue but the last, the better the shorter it is beside the loop. But each of the
+    // two consumers still runs half of the loops and epilogues, one after the other.
     const double shown = rates_.unhidden * ending * ending / std::max(loop + ending, 1.0);
-    const double computing = kernel.schedule == Schedule::PingPong
-                                 ? (paid_waves * loop) + ((waves - 1) * shown) + ending
-                                 : paid_waves * (loop + ending);
+    const double alternating =
+        std::max((paid_waves * loop) + ((waves - 1) * shown) + ending, ((waves * (loop + ending)) + ending) / 2);
+    const double computing = kernel.schedule == Schedule::PingPong ? alternating : paid_waves * (loop + ending);
     const double streaming = bytes_ / (rates_.memory * sms_) * (1 + (rates_.half_idle * ((waves / filled) - 1))) *
                              (1 + (rates_.cluster_split_memory * (split.cluster - 1)));
-    return start(kernel, l2) + longer(computing, streaming) + reduction(kernel, split);
+    return start(kernel, blocks) + longer(computing, streaming) + (rates_.overlap * std::min(computing, streaming)) +
+           reduction(kernel, split);
   }
 
  private:
   static constexpr double kPassCycles = 3000, kMultistageLaunchCycles = 4000, kMultistageWaitCycles = 400;
+  static constexpr double kMultistageRateOfA = 75, kMultistageRateOfB = 51;  // bytes a cycle from L2
+  static constexpr double kDirectCycles = 0.15;  // more for each output, unless the epilogue has aligned 16-bit rows
+  static constexpr double kDotProductRate = 24, kScatteredDotProductRate = 0.6;  // multiply-adds a cycle on one SM
   static constexpr double kUnalignedRate = 10;  // bytes a cycle that one block reads element by element
 
   // A packed weight's bytes, over those of a 16-bit one.
@@ -100,7 +99,7 @@ class CostModel {
 
   // The fragments of 64 rows in which wgmma multiplies a tile.
   static int fragments(const Kernel& kernel) {
-    return ceil_div(kernel.packing == Packing::None ? kernel.tile_m : kernel.tile_n, 64);
+    return ceil_div(kernel.swaps_operands ? kernel.tile_n : kernel.tile_m, 64);
   }
 
   // Three ways for two limits to get in each other's way, from much to little. The last is a maximum that still grows
@@ -109,75 +108,119 @@ class CostModel {
   static double overlapped(double first, double second) { return std::sqrt(together(first * first, second * second)); }
   static double longer(double first, double second) { return std::sqrt(overlapped(first * first, second * second)); }
 
-  [[nodiscard]] double start(const Kernel& kernel, const scheduler::L2Policy& l2) const {
-    if (kernel.loop == MainLoop::Multistage) return kMultistageLaunchCycles;
-    const bool has_one_consumer = fragments(kernel) == 1 && kernel.schedule == Schedule::Cooperative;
-    const double cluster = has_one_consumer ? rates_.single_consumer_cluster : rates_.cluster;
-    return rates_.launch + (kernel.cluster_size() > 1 ? cluster : 0) + (l2.uses_pdl ? 0 : rates_.without_pdl);
+  // Each output also pays for its epilogue, about as much as for 16 terms. From 64 terms on, adjacent lanes run along
+  // K, and read a sector for each element unless K is contiguous.
+  [[nodiscard]] double dot_products() const {
+    const bool is_scattered = problem_.k >= 64 && (problem_.a.column_stride != 1 || problem_.b.column_stride != 1);
+    const double terms =
+        1.0 * problem_.batch * problem_.m * problem_.n * ((1.0 * problem_.k_segments() * problem_.k) + 16);
+    const double multiplying = terms / (is_scattered ? kScatteredDotProductRate : kDotProductRate);
+    return kMultistageLaunchCycles + (std::max(multiplying, 1.3 * bytes_ / rates_.memory) / sms_);
   }
 
-  [[nodiscard]] double k_tile(const Kernel& kernel, SplitK split, std::int64_t blocks,
-                              const scheduler::L2Policy& l2) const {
-    const int line_bytes = kernel.tile_k * size_of(kernel.type);
-    const double a_bytes = 1.0 * std::min(kernel.tile_m, problem_.m) * line_bytes / kernel.cluster_n;
-    const double b_bytes = share_of_bytes(kernel.packing) * kernel.tile_n * line_bytes / kernel.cluster_m;
-    if (kernel.loads_unaligned) return (a_bytes + b_bytes) / kUnalignedRate;
+  [[nodiscard]] double start(const Kernel& kernel, std::int64_t blocks) const {
+    if (kernel.loop == MainLoop::Multistage) return kMultistageLaunchCycles;
+    return rates_.launch + (kernel.cluster_size() > 1 ? rates_.cluster : 0) +
+           (kernel.has_runtime_tile() ? rates_.runtime_tile : 0) - (2 * blocks <= sms_ ? rates_.idle_launch : 0);
+  }
 
-    const double products = 1.0 * kernel.tile_n * kernel.tile_k / kernel.rate;  // for each row
-    const double busy = std::min(static_cast<double>(blocks) / sms_, 1.0);
-    // Neighbours share nothing in a cluster split-K. They also fall out of step when only some of them sum rows.
-    const bool sums_rows = problem_.row_sums && kernel.sums_rows;
-    const bool is_alone = split.cluster > 1 || (sums_rows && kernel.cluster_size() == 1 && split.workspace == 1);
-    double fetching =
-        busy * (is_alone ? (a_bytes + b_bytes) / rates_.l2_alone : (a_bytes / rates_.l2_a) + (b_bytes / rates_.l2_b));
+  [[nodiscard]] double k_tile(const Kernel& kernel, SplitK split, std::int64_t blocks, double waves) const {
+    if (kernel.loads_unaligned) return (bytes_of_a(kernel) + bytes_of_b(kernel)) / kUnalignedRate;
     if (kernel.loop == MainLoop::Multistage) {
       // Blocks that share an SM wait for their stages at the same time, and a deep pipeline waits less.
       const double waiting = kMultistageWaitCycles * 4 / std::max(kernel.stages, 4);
-      const std::int64_t sharing = std::clamp<std::int64_t>(ceil_div<std::int64_t>(blocks, sms_), 1,
-                                                            std::max(shared_bytes_ / kernel.shared_bytes, 1));
-      return together((kernel.tile_m * products) + (waiting / static_cast<double>(sharing)), fetching);
+      const double sharing = std::clamp<double>(waves, 1, std::max(shared_bytes_ / kernel.shared_bytes, 1));
+      const double products = 1.0 * kernel.tile_m * kernel.tile_n * kernel.tile_k / kernel.rate;
+      const double busy = std::min(static_cast<double>(blocks) / sms_, 1.0);
+      return together(products + (waiting / sharing),
+                      busy * ((bytes_of_a(kernel) / kMultistageRateOfA) + (bytes_of_b(kernel) / kMultistageRateOfB)));
     }
 
-    const bool shares_larger = problem_.m <= problem_.n || l2.raster_group_rows == kernel.tile_m;
-    if (!l2.uses_pdl && shares_larger && !is_alone && split.workspace == 1) fetching /= rates_.in_order;
-    if (kernel.cluster_size() == 1 && blocks > sms_)
-      fetching *= 1 + (rates_.drift * std::log2(std::ceil(static_cast<double>(blocks) / sms_)));
+    const bool multicasts = kernel.cluster_size() > 1;
+    const double usual =
+        std::max(multiplying(kernel), k_lines(kernel) > 1 ? rates_.shortest_deep_k_tile : rates_.shortest_k_tile);
+    const double computing = usual + edge_delay(kernel, usual, waves) + (multicasts ? rates_.cluster_k_tile : 0) +
+                             (kernel.has_runtime_tile() ? rates_.runtime_k_tile : 0);
+    const double drift_rate = kernel.packing == Packing::Sparse ? rates_.sparse_drift : rates_.drift;
+    const double drift = multicasts ? 1 : 1 + (drift_rate * std::log2(waves));
+    const double waiting = (rates_.load_latency + (multicasts ? rates_.multicast_latency : 0)) / (kernel.stages - 1);
+    return overlapped(computing, overlapped(drift * fetching(kernel, split, blocks), waiting));
+  }
 
-    const double shortest = k_lines(kernel) > 1 ? rates_.shortest_deep_k_tile : rates_.shortest_k_tile;
-    const double filling = k_lines(kernel) * zero_lines(kernel) * rates_.zero_line;
-    return overlapped(std::max({multiplying(kernel), shortest, filling}), fetching);
+  // What one block reads from L2 for a k-tile.
+  [[nodiscard]] double bytes_of_a(const Kernel& kernel) const {
+    const bool is_misaligned = kernel.has_runtime_tile() && kernel.major_a == Major::MN && kernel.tile_m % 64 != 0;
+    const double rows =
+        is_misaligned ? rates_.misaligned_panel * round_up(kernel.tile_m, 64) : std::min(kernel.tile_m, problem_.m);
+    return rows * kernel.tile_k * size_of(kernel.type) / kernel.cluster_n;
+  }
+  static double bytes_of_b(const Kernel& kernel) {
+    return share_of_bytes(kernel.packing) * kernel.tile_n * kernel.tile_k * size_of(kernel.type) / kernel.cluster_m;
+  }
+
+  // L2 merges the requests of neighbouring blocks. Those run down a raster group and share B, and then across it and
+  // share A.
+  [[nodiscard]] double fetching(const Kernel& kernel, SplitK split, std::int64_t blocks) const {
+    const double busy = std::min(static_cast<double>(blocks) / sms_, 1.0);
+    const double a = busy * bytes_of_a(kernel), b = busy * bytes_of_b(kernel);
+    // Neighbours share nothing in a cluster split-K. They also fall out of step when only some of them sum rows.
+    const bool sums_rows = problem_.row_sums && kernel.sums_rows;
+    if (split.cluster > 1 || (sums_rows && kernel.cluster_size() == 1 && split.workspace == 1))
+      return (a + b) / rates_.l2_alone;
+
+    const scheduler::Tiling tiling{.tile_m = kernel.tile_m,
+                                   .tile_n = kernel.tile_n,
+                                   .cluster_tiles = static_cast<int>(std::min(blocks, kMaxExtent)),
+                                   .cluster_size = kernel.cluster_size()};
+    const int group_rows = std::min(problem_.m, scheduler::l2_policy(problem_, tiling, sms_).raster_group_rows);
+    const double near = std::max(rates_.neighbours / kernel.cluster_size(), 1.0);
+    const double down = std::clamp<double>(ceil_div(group_rows, kernel.tile_m * kernel.cluster_m), 1, near);
+    const double across =
+        std::clamp<double>(ceil_div(problem_.n, kernel.output_columns * kernel.cluster_n), 1, near / down);
+    return (a / rates_.l2_a) + (b / rates_.l2_b) + (((a / across) + (b / down)) / rates_.l2_distinct);
   }
 
   // A k-tile's fragments. Each pays for reading wgmma's A, and some for work in registers, which a single
   // consumer cannot hide behind another's products.
   [[nodiscard]] double multiplying(const Kernel& kernel) const {
-    const int columns = kernel.packing == Packing::None ? kernel.tile_n : kernel.tile_m;
+    const int columns = kernel.swaps_operands ? kernel.tile_m : kernel.tile_n;
     double more = std::array{0.0, rates_.sparse_metadata, rates_.unpacking_int8, rates_.unpacking_int4}.at(
         static_cast<std::size_t>(kernel.packing));
     if (kernel.type == DataType::Float8E4M3 || kernel.type == DataType::Float8E5M2)
       more = columns * rates_.fp8_promotion;
     if (fragments(kernel) == 1) more *= rates_.single_consumer;
-    return fragments(kernel) *
-           ((64.0 * columns * kernel.tile_k / kernel.rate) + (k_lines(kernel) * (rates_.reading_a + more)));
+    more += rates_.reading_a;
+    if ((kernel.swaps_operands ? kernel.major_b : kernel.major_a) == Major::MN) more += rates_.reading_mn_major;
+    return fragments(kernel) * ((64.0 * columns * kernel.tile_k / kernel.rate) + (k_lines(kernel) * more));
   }
 
-  // The lines that TMA fills with zeros in each k-tile of an edge tile. A K-major A that no cluster shares has a box of
-  // its own there.
-  [[nodiscard]] double zero_lines(const Kernel& kernel) const {
-    const auto past_edge = [](int size, int tile, int cluster) {
-      return std::min(round_up(size, tile * cluster) - size, tile);
+  // TMA is slow to fill in zeros past an edge, and to read an MN-major operand that is narrower than a sector. This is
+  // what that adds to an average k-tile of the unluckiest block.
+  [[nodiscard]] double edge_delay(const Kernel& kernel, double usual, double waves) const {
+    double cycles = 0, share = 0;
+    const auto add_edge = [&](int size, int tile, int cluster, int multicast, Major major, int zero_lines_a_row) {
+      const int zero_lines = std::min(round_up(size, tile * cluster) - size, tile) * zero_lines_a_row;
+      const int short_lines = major == Major::MN && size < 16 ? 64 : 0;
+      cycles += ((zero_lines * rates_.zero_line) + (short_lines * rates_.partial_sector)) * k_lines(kernel) / multicast;
+      if (zero_lines + short_lines > 0) share = std::max(share, 1.0 / std::max(ceil_div(size, tile * cluster), 1));
     };
-    const double of_b =
-        1.0 * past_edge(problem_.n, kernel.output_columns, kernel.cluster_n) * kernel.tile_n / kernel.output_columns;
-    const double of_a = kernel.major_a == Major::K && kernel.cluster_size() == 1
-                            ? 0
-                            : past_edge(problem_.m, kernel.tile_m, kernel.cluster_m);
-    return (of_a / kernel.cluster_n) + (of_b / kernel.cluster_m);
+    // Two kinds of edge are not filled: that of a K-major A that no cluster shares, and that of a swapped kernel's B.
+    const bool has_own_box = kernel.major_a == Major::K && kernel.cluster_size() == 1 && !kernel.has_runtime_tile();
+    add_edge(problem_.m, kernel.tile_m, kernel.cluster_m, kernel.cluster_n, kernel.major_a, has_own_box ? 0 : 1);
+    add_edge(problem_.n, kernel.output_columns, kernel.cluster_n, kernel.cluster_m, kernel.major_b,
+             kernel.has_runtime_tile() ? 0 : epilogue_.accumulators);
+    return std::max(cycles - usual, 0.0) * std::min(std::ceil(rates_.edge_waves * waves * share) / waves, 1.0);
   }
 
   [[nodiscard]] double epilogue(const Kernel& kernel) const {
+    const bool is_transposed = kernel.has_runtime_tile();
+    const double each = (epilogue_.activation != Activation::None ? rates_.activated : 0) +
+                        (epilogue_.extra_tiles * (is_transposed ? rates_.transposed_moved : rates_.moved)) +
+                        (epilogue_.can_use_tma ? 0 : kDirectCycles);
+    if (is_transposed)
+      return rates_.transposed_tile +
+             (round_up(kernel.tile_m, 32) * kernel.output_columns * (rates_.transposed_stored + each));
     const double storing = std::min(kernel.tile_m, round_up(problem_.m, 16)) * kernel.tile_n * rates_.stored;
-    const double each = (epilogue_.is_activated ? rates_.activated : 0) + (epilogue_.extra_tiles * rates_.moved);
     return rates_.tile + storing + (std::max(kernel.tile_m, 64) * kernel.output_columns * each);
   }
 

@@ -19,13 +19,14 @@ inline std::string kernel_name(const Kernel& kernel) {
   const auto letter = [](Major major, char other) { return major == Major::K ? 'k' : other; };
   std::ostringstream text;
   text << kernel.instruction;
-  if (kernel.loop == MainLoop::Multistage) text << "_sm" << static_cast<int>(kernel.arch);
+  if (kernel.loop != MainLoop::Hopper) text << "_sm" << static_cast<int>(kernel.arch);
   text << '_' << (kernel.rounds_to_tf32 ? "tf32" : name_of(kernel.type)) << '_'
        << (kernel.loads_unaligned ? "any" : std::string{letter(kernel.major_a, 'm'), letter(kernel.major_b, 'n')})
        << '_' << kernel.tile_m << 'x' << kernel.tile_n;
   if (kernel.loop == MainLoop::Hopper) {
     text << '_' << kernel.cluster_m << 'x' << kernel.cluster_n
-         << (kernel.schedule == Schedule::PingPong ? "_pingpong" : "_cooperative");
+         << (kernel.schedule == Schedule::PingPong ? "_pingpong" : "_cooperative")
+         << (kernel.has_runtime_tile() ? "_swapped" : "");
   }
   if (kernel.packing != Packing::None) {
     text << '_' << name_of(kernel.packing);
@@ -42,7 +43,7 @@ inline std::string product_name(const Problem& problem) {
 }
 
 inline std::string why_chosen(const Plan& plan, const Problem& problem, const Device& device) {
-  const std::int64_t tiles = tile_count(*plan.kernel, problem);
+  const std::int64_t tiles = tile_count(plan.instance(), problem);
   std::ostringstream text;
   text << "the lowest estimated time for ";
   if (problem.batch != 1) text << problem.batch << " of ";
@@ -51,6 +52,7 @@ inline std::string why_chosen(const Plan& plan, const Problem& problem, const De
   if (const int parts = plan.split_k.parts(); parts > 1) {
     text << ", each with its K split among " << parts << " blocks";
   }
+  if (plan.kernel->loop == MainLoop::DotProduct) text << "; the output is so thin that each element is a dot product";
   if (plan.kernel->loads_unaligned) text << "; operands are read element by element";
   if (plan.realigns[0]) text << "; the first operand is unaligned or transposed for this kernel, and is copied first";
   if (plan.realigns[1]) text << "; the second operand is unaligned or transposed for this kernel, and is copied first";
@@ -81,7 +83,7 @@ inline Explanation explain(const Plan& plan, const Problem& problem, const Epilo
                            const Machine& machine, const Request& request = {}) {
   const std::string capability = capability_text(machine.device.capability);
   switch (plan.outcome) {
-    case Outcome::Kernel: return {.kernel = *plan.kernel, .reason = why_chosen(plan, problem, machine.device)};
+    case Outcome::Kernel: return {.kernel = plan.instance(), .reason = why_chosen(plan, problem, machine.device)};
     case Outcome::Refused: return {.reason = why_refused(problem, epilogue, machine, request)};
     case Outcome::NoKernel:
       return {.reason =

@@ -13,6 +13,7 @@
 #include "warpgemm/plan/device.h"
 #include "warpgemm/plan/kernel.h"
 #include "warpgemm/plan/request.h"
+#include "warpgemm/plan/runtime_tiles.h"
 
 namespace warpgemm::plan {
 
@@ -50,8 +51,11 @@ struct Plan {
   Outcome outcome = Outcome::NoKernel;
   const Kernel* kernel = nullptr;
   SplitK split_k;
+  RuntimeTile tile;                               // if the kernel has one
   std::array<bool, kOperands.size()> realigns{};  // copied first, to the kernel's major
   double cycles = 0;                              // estimated
+
+  [[nodiscard]] Kernel instance() const { return kernel->with(tile); }
 };
 
 // Whether an architecture has the kernel's instructions.
@@ -101,8 +105,16 @@ struct Access {
 // Lower is better. The newest instructions that the GPU has win whatever the size, so that a model's precision and
 // kernel family do not change with its batch; the estimate chooses only among those. From Sm80 they compete, unless the
 // request is for batch invariance: kernels with one instruction add each sum's terms in one order.
-inline int rank(const Kernel& kernel, const Request& request) {
-  constexpr int kOfClass = 1000;
+//
+// The exception is a thin output, which would leave most of any tile empty. There the dot-product kernel competes too.
+inline int rank(const Kernel& kernel, const Problem& problem, const Device& device, const Request& request) {
+  constexpr int kOfClass = 1000, kThin = 4;
+  if (kernel.loop == MainLoop::DotProduct) {
+    const bool is_thin = std::min(problem.m, problem.n) <= kThin && tile_count(kernel, problem) <= kMaxExtent;
+    return is_thin && device.capability >= static_cast<int>(Arch::Sm80) && !request.op_class && !request.arch
+               ? 0
+               : 3 * kOfClass;
+  }
   const int age = request.batch_invariant || kernel.arch < Arch::Sm80
                       ? arch::kArchitectures.back().capability() - static_cast<int>(kernel.arch)
                       : 0;
@@ -115,9 +127,8 @@ inline int rank(const Kernel& kernel, const Request& request) {
 template <class Use>
 void each_split(const Kernel& kernel, const Problem& problem, const EpilogueSummary& epilogue, const Device& device,
                 const Request& request, Use use) {
-  // The pass that adds up a workspace only rounds the total to a float.
-  const bool can_use_workspace = kernel.can_split_in_workspace && epilogue.is_linear_in_acc && problem.batch == 1 &&
-                                 !problem.a2 && problem.a.type != DataType::Int8;
+  const bool can_use_workspace =
+      kernel.can_split_in_workspace && problem.batch == 1 && !problem.a2 && problem.a.type != DataType::Int8;
   if (const std::optional<SplitK> asked = request.split_k) {
     if ((asked->cluster == 1 || kernel.can_split_in_cluster) && (asked->workspace == 1 || can_use_workspace))
       use(*asked);
@@ -130,7 +141,10 @@ void each_split(const Kernel& kernel, const Problem& problem, const EpilogueSumm
   const auto room = [&](int size) {
     return static_cast<int>(arch::sms_in_clusters(device.sm_count, size) / size / tiles);
   };
-  if (const int count = std::min(room(1), most_parts); can_use_workspace && count > 1) use(SplitK{.workspace = count});
+  // A fused epilogue stays in the product's kernel, unless the output is too small to fill the GPU in any other way.
+  const int fewest = epilogue.only_scales ? 2 : 4 * SplitK::kLargestCluster;
+  if (const int count = std::min(room(1), most_parts); can_use_workspace && count >= fewest)
+    use(SplitK{.workspace = count});
   const int largest = std::min(kernel.can_split_in_cluster ? SplitK::kLargestCluster : 1, most_parts);
   for (int size = 2; size <= largest && room(size) > 0; ++size) use(SplitK{.cluster = size});
 }
@@ -151,7 +165,7 @@ bool each_plan(const Problem& problem, const EpilogueSummary& epilogue, const Ma
   for (const Kernel& kernel : machine.kernels) {
     if (kernel.type != problem.a.type || kernel.results != epilogue.results) continue;
     if (kernel.packing != problem.packing || kernel.epilogue != epilogue.name) continue;
-    if (kernel.is_lean && !epilogue.is_common) continue;
+    if (kernel.is_lean && !(epilogue.can_use_tma && contains(kernel.activations, epilogue.activation))) continue;
     if (!access[0].suits(kernel, kernel.major_a) || !access[1].suits(kernel, kernel.major_b)) continue;
     if (!satisfies(kernel, request, device)) continue;
     if (!can_run(kernel, device, loaded)) {
@@ -169,10 +183,15 @@ bool each_plan(const Problem& problem, const EpilogueSummary& epilogue, const Ma
       plan.realigns.at(i) = (i < 2 || matrix) && access.at(i).needs_copy(kernel, operand.major(kernel));
       if (plan.realigns.at(i)) other_passes += cost.pass(2 * operand_bytes(matrix, operand.extent(problem)));
     }
+    const auto estimate = [&](RuntimeTile tile) {
+      plan.tile = tile;
+      plan.cycles = other_passes + cost.product(plan.instance(), plan.split_k);
+      use(plan);
+    };
     each_split(kernel, problem, epilogue, device, request, [&](SplitK split) {
       plan.split_k = split;
-      plan.cycles = other_passes + cost.product(kernel, split);
-      use(plan);
+      if (!kernel.has_runtime_tile() || request.tile) return estimate(request.tile.value_or(RuntimeTile()));
+      each_runtime_tile(kernel, problem, device, estimate);
     });
   }
   return lacks_build;
@@ -186,7 +205,9 @@ inline Plan choose(const Problem& problem, const EpilogueSummary& epilogue, cons
 
   Plan best;
   const bool lacks_build = each_plan(problem, epilogue, machine, request, [&](const Plan& plan) {
-    const auto order = [&](const Plan& of) { return std::pair(rank(*of.kernel, request), of.cycles); };
+    const auto order = [&](const Plan& of) {
+      return std::pair(rank(*of.kernel, problem, machine.device, request), of.cycles);
+    };
     if (best.kernel == nullptr || order(plan) < order(best)) best = plan;
   });
   if (best.kernel != nullptr) return best;

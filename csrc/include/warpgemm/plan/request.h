@@ -15,6 +15,7 @@ struct Request {
   bool allows_split_k = true;
   bool batch_invariant = false;  // choose only among kernels that give a row the same bits
   std::optional<SplitK> split_k;
+  std::optional<RuntimeTile> tile;
 
   bool operator==(const Request&) const = default;
 };

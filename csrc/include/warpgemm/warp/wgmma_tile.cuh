@@ -34,9 +34,9 @@ class WgmmaTile {
   WARPGEMM_DEVICE WgmmaTile(int row, int /*group_size*/) : offset_a_(row / InstructionShape::kM * kFragmentBytes) {}
 
   // Starts the products of one stage, as one group. Unless `accumulate`, they overwrite the accumulator. A stage is A's
-  // tile and then B's, `Repeats` times over.
-  template <int Repeats>
-  WARPGEMM_DEVICE void start(Accumulator& acc, arch::SharedAddress stage, bool accumulate) const {
+  // tile and then B's, `Repeats` times over. Of an accumulator that is wider than this tile, it uses the first columns.
+  template <int Repeats, class AnyAccumulator>
+  WARPGEMM_DEVICE void start(AnyAccumulator& acc, arch::SharedAddress stage, bool accumulate) const {
     const auto tile_a = arch::MatrixDescriptor::at(stage + offset_a_, panel_bytes<LayoutA>(), LayoutA::kLineBytes);
     const auto tile_b =
         arch::MatrixDescriptor::at(stage + LayoutA::kBytes, panel_bytes<LayoutB>(), LayoutB::kLineBytes);
@@ -48,7 +48,8 @@ class WgmmaTile {
       for (int i = 0; i < Accumulator::kFragments; ++i) {
         // The hardware applies the swizzle to the address that it computes, so descriptors move without it.
         Instruction::template issue<LayoutA::kMajor, LayoutB::kMajor>(
-            acc.fragments[i].values, tile_a.advanced(repeat + i * kFragmentBytes + LayoutA::unswizzled(0, k)),
+            reinterpret_cast<AccOf<Element>(&)[GroupShape::kN / 2]>(acc.fragments[i].values),
+            tile_a.advanced(repeat + i * kFragmentBytes + LayoutA::unswizzled(0, k)),
             tile_b.advanced(repeat + LayoutB::unswizzled(0, k)), accumulate || stage_k > 0);
       }
     }

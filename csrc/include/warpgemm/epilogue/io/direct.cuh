@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "warpgemm/epilogue/io/stored_type.cuh"
 #include "warpgemm/epilogue/io/warp_io.cuh"
 
 namespace warpgemm::epilogue {
@@ -24,7 +25,7 @@ class DirectIo : public WarpIo<Element, AnyEpilogue, Iterator, IsTransposed> {
   // Calls `use(index of a value in the fragment, the operand's element for it)`, at least for those inside the output.
   template <class Operand, class Use>
   WARPGEMM_DEVICE void read(const Operand& operand, int index, Use use) const {
-    with_stored_type(operand, [&]<class Stored>(Stored*) {
+    with_stored_type<Result>(operand, [&]<class Stored>(Stored*) {
       if constexpr (Operand::kIsVector) {
         read_vector<Stored, (Operand::kKind == OperandKind::PerRow) != IsTransposed>(operand, index, use);
       } else {
@@ -46,7 +47,7 @@ class DirectIo : public WarpIo<Element, AnyEpilogue, Iterator, IsTransposed> {
         return store_vectors(fragment, operand, at);
     }
     const Acc* values = fragment.values;
-    with_stored_type(operand, [&]<class Stored>(Stored*) {
+    with_stored_type<Result>(operand, [&]<class Stored>(Stored*) {
       visit<Stored>(
           operand, index, [&](int i, auto& pair) { pair = ElementTraits<Stored>::pack(values[i], values[i + 1]); },
           [&](int i, Stored& element) { assign(element, values[i]); });
@@ -57,16 +58,6 @@ class DirectIo : public WarpIo<Element, AnyEpilogue, Iterator, IsTransposed> {
   static constexpr int kTradedColumns = 32, kTradedValues = 16;
   static constexpr bool kWidensStores = WidensStores && sizeof(Result) == 2 && Fragment::kRows == 16 &&
                                         Fragment::kBlockStride == 8 && Fragment::kColumns % kTradedColumns == 0;
-
-  // Calls `use` with a null pointer to the type of the operand's elements.
-  template <class Operand>
-  static WARPGEMM_DEVICE void with_stored_type(const Operand& operand, auto use) {
-    if constexpr (Operand::kPrecision == Precision::Either && !std::is_same_v<Result, Acc>) {
-      operand.type == ElementTraits<Acc>::kType ? use(static_cast<Acc*>(nullptr)) : use(static_cast<Result*>(nullptr));
-    } else {
-      use(static_cast<std::conditional_t<Operand::kPrecision == Precision::Result, Result, Acc>*>(nullptr));
-    }
-  }
 
   // Past the edge, it repeats the last element. The compiler merges the loads that several values share.
   template <class Stored, bool ByRow>

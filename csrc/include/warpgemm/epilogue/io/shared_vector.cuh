@@ -9,8 +9,7 @@
 namespace warpgemm::epilogue {
 
 template <class Iterator, bool ByRow>
-inline constexpr int kVectorLength =
-    ByRow ? Iterator::Accumulator::kFragments * Iterator::Accumulator::kFragmentStride : Iterator::kColumns;
+inline constexpr int kVectorLength = ByRow ? Iterator::kRows : Iterator::kColumns;
 
 template <class Stored, class Iterator, bool ByRow>
 class SharedVector {

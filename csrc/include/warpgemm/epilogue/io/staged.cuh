@@ -1,6 +1,8 @@
 // Moves an epilogue's operands on Hopper: subtiles pass through shared memory, and TMA moves them asynchronously.
 #pragma once
 
+#include <algorithm>
+
 #include "warpgemm/arch/tensor_map.h"
 #include "warpgemm/epilogue/io/shared_vector.cuh"
 #include "warpgemm/epilogue/io/staging_buffers.cuh"
@@ -22,7 +24,7 @@ class StagedIo : public WarpIo<Element, AnyEpilogue, Iterator, Team::kTransposes
   static constexpr int kInterleaved = kByOperand || kInputs == 0 ? 1 : kInputs;  // inputs that are read in alternation
   static constexpr int kLoadBuffers = kByOperand ? Buffers : Buffers / 2;
   static constexpr int kFirstStoreBuffer = kByOperand || kInputs == 0 ? 0 : kLoadBuffers;
-  using Loads = LoadBuffers<ResultOf<Element>, Team, kLoadBuffers, kInterleaved * Iterator::kIterations, Delays>;
+  using Loads = LoadBuffers<ResultOf<Element>, Team, kLoadBuffers, Delays>;
   using Stores = StoreBuffers<ResultOf<Element>, Team, Buffers - kFirstStoreBuffer, Delays>;
 
   // The floats of shared memory that the vector operands take; with `Until`, only those before that operand.
@@ -47,16 +49,28 @@ class StagedIo : public WarpIo<Element, AnyEpilogue, Iterator, Team::kTransposes
     // The maps of the first tiles that `apply` reads and writes, or -1. An input that it reads only after a store does
     // not count: that one cannot be loaded ahead, since the store needs the buffers.
     int first_input = -1, first_output = -1;
-    CUtensorMap maps[kInputs + kOutputs > 0 ? kInputs + kOutputs : 1];
+    int subtiles, whole_subtiles;
+    // If the tile's width is chosen at run time, its last subtiles may be narrower, and each output has a second map.
+    CUtensorMap maps[std::max(kInputs + (Iterator::kHasRuntimeColumns ? 2 : 1) * kOutputs, 1)];
 
-    cudaError_t encode(const AnyEpilogue& epilogue, Extent output) {
+    // `columns` is the accumulator's width.
+    cudaError_t encode(const AnyEpilogue& epilogue, Extent output, int columns) {
+      constexpr int kSubtilesInColumn = Iterator::kIterations * Fragment::kColumns / Iterator::kColumns;
+      subtiles = ceil_div(columns, Fragment::kColumns) * kSubtilesInColumn;
+      whole_subtiles = columns / Fragment::kColumns * kSubtilesInColumn;
       cudaError_t error = cudaSuccess;
+      const auto encode_map = [&](int index, const Matrix& matrix, int rows) {
+        if (error == cudaSuccess)
+          error = arch::encode_tensor_map(maps[index], matrix, output, {rows, Team::kBoxColumns});
+      };
       Operands::for_each(epilogue, [&]<class Operand>(const Operand& operand) {
         if constexpr (Operand::kIsTile) {
-          if (!operand || error != cudaSuccess) return;
+          if (!operand) return;
           int& first = Operand::kKind == OperandKind::TileInput ? first_input : first_output;
           if (first < 0 && first_output < 0) first = kMap<Operand>;
-          error = arch::encode_tensor_map(maps[kMap<Operand>], operand, output, {Team::kBoxRows, Team::kBoxColumns});
+          encode_map(kMap<Operand>, operand, Team::kBoxRows);
+          if (Iterator::kHasRuntimeColumns && Operand::kKind == OperandKind::TileOutput && whole_subtiles < subtiles)
+            encode_map(kMap<Operand> + kOutputs, operand, columns % Fragment::kColumns);
         }
       });
       return error;
@@ -82,6 +96,10 @@ class StagedIo : public WarpIo<Element, AnyEpilogue, Iterator, Team::kTransposes
         stores_(Team(storage.group_barrier), storage.buffers + kFirstStoreBuffer * StagingBuffer<Team>::kBytes),
         vectors_(storage.vectors),
         group_barrier_(storage.group_barrier) {}
+
+  WARPGEMM_DEVICE int subtiles() const {
+    return Iterator::kHasRuntimeColumns ? params_.subtiles : Iterator::kIterations;
+  }
 
   // The whole warpgroup fetches the tile's vectors. A warp that will run the epilogue also starts to load its inputs,
   // so that they arrive during the main loop.
@@ -110,15 +128,18 @@ class StagedIo : public WarpIo<Element, AnyEpilogue, Iterator, Team::kTransposes
       if (!kIsListedFirst && index == 0 && params_.first_input != kMap<Operand>) start_loads(kMap<Operand>);
       // The branch around a subtile past the edge also keeps ptxas from running several subtiles' loads ahead of their
       // arithmetic, for which a large accumulator leaves no registers.
-      loads_.read(index, boxes(kMap<Operand>), use, Iterator::position(origin_, index).column < output_.columns);
+      loads_.read(index, boxes(kMap<Operand>), subtiles(), use,
+                  Iterator::position(origin_, index).column < output_.columns);
     } else {
-      loads_.read(index * kInterleaved + kMap<Operand>, boxes(0), use);
+      loads_.read(index * kInterleaved + kMap<Operand>, boxes(0), kInterleaved * subtiles(), use);
     }
   }
 
   template <class Operand>
   WARPGEMM_DEVICE void write(const Operand& /*operand*/, int index, const Fragment& fragment) {
-    stores_.store(fragment, params_.maps[kMap<Operand>], Iterator::position(origin_, index));
+    const bool is_narrow = Iterator::kHasRuntimeColumns && index >= params_.whole_subtiles;
+    stores_.store(fragment, params_.maps[kMap<Operand> + (is_narrow ? kOutputs : 0)],
+                  Iterator::position(origin_, index));
   }
 
   // Must be called before the block exits.
@@ -134,7 +155,7 @@ class StagedIo : public WarpIo<Element, AnyEpilogue, Iterator, Team::kTransposes
 
   WARPGEMM_DEVICE void start_loads(int first_map) const {
     if (kByOperand) drain();  // the stores have had the same buffers
-    loads_.start(boxes(first_map), Prefetches);
+    loads_.start(boxes(first_map), kInterleaved * subtiles(), Prefetches);
   }
 
   template <class Operand>

@@ -117,8 +117,8 @@ struct Box {
   Position at;
 };
 
-// Reads a tile's `Count` boxes in order, `Buffers` ahead. `boxes(i)` is the i-th.
-template <class Element, class Team, int Buffers, int Count, class Delays>
+// Reads a tile's `count` boxes in order, `Buffers` ahead. `boxes(i)` is the i-th.
+template <class Element, class Team, int Buffers, class Delays>
 class LoadBuffers {
   using Buffer = StagingBuffer<Team>;
 
@@ -129,23 +129,23 @@ class LoadBuffers {
 
   // Fills every buffer, and if it `prefetches`, brings the remaining boxes as far as L2.
   template <class Boxes>
-  WARPGEMM_DEVICE void start(Boxes boxes, bool prefetches) const {
+  WARPGEMM_DEVICE void start(Boxes boxes, int count, bool prefetches) const {
     arch::fence_for_tma();  // every lane has read the last tile's boxes
     team_.sync();
 #pragma unroll 1
-    for (int i = 0; i < (prefetches ? Count : min(Count, Buffers)); ++i) {
+    for (int i = 0; i < (prefetches ? count : min(count, Buffers)); ++i) {
       team_.by_one_thread([&] { i < Buffers ? load(boxes(i), i) : arch::tma_prefetch(boxes(i).matrix, boxes(i).at); });
     }
   }
 
   // Calls `use(value's index in the fragment, value)` on box i if it `is_needed`, and refills its buffer.
   template <class Boxes, class Use>
-  WARPGEMM_DEVICE void read(unsigned i, Boxes boxes, Use use, bool is_needed = true) {
+  WARPGEMM_DEVICE void read(unsigned i, Boxes boxes, int count, Use use, bool is_needed = true) {
     const int slot = static_cast<int>(i % Buffers);
     Delays::wait(loaded_[slot], parities_ >> slot & 1);
     parities_ ^= 1 << slot;
     if (is_needed) unpack(buffers_ + slot * Buffer::kBytes, use);
-    if (i + Buffers >= Count) return;
+    if (static_cast<int>(i) + Buffers >= count) return;
     arch::fence_for_tma();  // every lane has read the buffer before TMA overwrites it
     team_.sync();
     team_.by_one_thread([&] { load(boxes(i + Buffers), slot); });

@@ -2,24 +2,11 @@
 // iterator serves SIMT, mma.sync and wgmma; WmmaIterator has the same form.
 #pragma once
 
-#include <type_traits>
-
+#include "warpgemm/core/dispatch.h"
 #include "warpgemm/core/shape.h"
 #include "warpgemm/warp/accumulator.h"
 
 namespace warpgemm::epilogue {
-
-// Registers cannot be indexed at run time. This bisects to a branch in which `index` is an integral_constant.
-template <int Last, int First = 0, class Use>
-WARPGEMM_HOST_DEVICE void with_constant(int index, Use use) {
-  if constexpr (Last - First == 1) {
-    use(std::integral_constant<int, First>{});
-  } else if (constexpr int kMiddle = (First + Last) / 2; index < kMiddle) {
-    with_constant<kMiddle, First>(index, use);
-  } else {
-    with_constant<Last, kMiddle>(index, use);
-  }
-}
 
 // A subtile is SubtileColumns of one fragment. The order runs along the first fragment, then along the next. With two
 // `Accumulators`, the first is the left half of each fragment, and the second is the right half.
@@ -33,7 +20,9 @@ struct SubtileIterator {
   static constexpr int kColumns = Accumulator::kColumns / Accumulators,
                        kSubtilesPerFragment = kColumns / SubtileColumns;
   static constexpr int kIterations = Accumulator::kFragments * kSubtilesPerFragment;
+  static constexpr int kRows = Accumulator::kFragments * Accumulator::kFragmentStride;
   static constexpr int kAccumulators = Accumulators, kScratchBytes = 0;
+  static constexpr bool kHasRuntimeColumns = false;
 
   // From the warp's first column to the subtile's.
   static WARPGEMM_HOST_DEVICE constexpr int column(unsigned index) {
@@ -57,6 +46,28 @@ struct SubtileIterator {
     with_constant<kIterations>(index, [&](auto constant) {
       for (int i = 0; i < Fragment::kValues; ++i) to.values[i] = subtile(acc, constant.value, Which).values[i];
     });
+  }
+};
+
+// For an accumulator whose number of columns is known only at run time. The order runs down each column of subtiles, so
+// that those in use come first. With two `Accumulators`, they are its two fragments.
+template <class AccumulatorType, int SubtileColumns, int Accumulators = 1>
+struct ColumnMajorIterator {
+  using Accumulator = AccumulatorType;
+  using Fragment = warp::Fragment<typename Accumulator::Acc, SubtileColumns>;
+
+  static constexpr int kAccumulators = Accumulators, kFragments = Accumulator::kFragments / Accumulators;
+  static constexpr int kRows = kFragments * Accumulator::kFragmentStride, kColumns = Accumulator::kColumns;
+  static constexpr int kIterations = kFragments * kColumns / SubtileColumns;
+  static constexpr bool kHasRuntimeColumns = true;
+
+  static WARPGEMM_HOST_DEVICE constexpr Position position(Position warp_origin, unsigned index) {
+    return warp_origin.moved(static_cast<int>(index % kFragments * Accumulator::kFragmentStride),
+                             static_cast<int>(index / kFragments * SubtileColumns));
+  }
+
+  static WARPGEMM_HOST_DEVICE Fragment& subtile(Accumulator& acc, int index, int which = 0) {
+    return reinterpret_cast<Fragment*>(&acc.fragments[which * kFragments + index % kFragments])[index / kFragments];
   }
 };
 
