@@ -104,6 +104,7 @@ void add_multistage(auto& table, int rate, bool has_other_layouts = false) {
   description.arch = Policy::Instruction::Architecture::kFeatures.arch;
   description.instruction = kInstructionOfClass[static_cast<std::size_t>(Policy::kOpClass)];
   description.loads_unaligned = Config::kGathers;
+  description.loads_words = Kernel::Mainloop::kLoadsWords;
   description.takes_transposed_copies = !has_other_layouts;
   description.stages = Config::kStages;
   description.rate = rate;

@@ -54,6 +54,7 @@ WARPGEMM_FAMILY(mma_sync, fp16, bf16) {
   add_every_layout<MmaSync<Half>, Large<3>>(table, 1024);
   add_every_layout<MmaSync<Half, 16, 16, Shape<2, 1>>, Small<4>>(table, 1024);
   add_multistage<MmaSync<Half, 16, 16, Shape<1, 2>>, Unaligned, Linear>(table, 1024, true);
+  add_multistage<MmaSync<Half>, WordAligned, Linear, kMN, kMN>(table, 800, true);
   add_multistage<MmaSync<Half>, FewRows, Linear>(table, 512, true);
 }
 

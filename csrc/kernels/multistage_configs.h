@@ -36,6 +36,12 @@ struct LargeSimt : MultistageConfig<Shape<128, 128>, Shape<64, 32>, 2, 1> {};
 // fp64's accumulators take two registers each.
 struct SmallSimtDouble : MultistageConfig<Shape<64, 64>, Shape<32, 16>, 2, 1> {};
 
+// For the weight gradient of a narrow layer whose widths are even but not multiples of 8. It is bound by memory, so
+// realigning copies would make it three times as long.
+struct WordAligned : MultistageConfig<Shape<128, 128>, Shape<64, 32>, 3, 1> {
+  static constexpr bool kLoadsWords = true;
+};
+
 // For small unaligned problems, where a realigning copy would cost more than it saves. Its loads are synchronous, so
 // more stages would not help.
 struct Unaligned : MultistageConfig<Shape<64, 64>, Shape<16, 32>, 2, 2> {

@@ -98,10 +98,22 @@ kernel::Queue Gpu::queue() const {
           .starts_early = loaded_ && loaded_->capability >= static_cast<int>(Arch::Sm90)};
 }
 
-plan::Plan Gpu::plan(const Problem& problem, const plan::EpilogueSummary& epilogue, plan::Request request,
-                     bool has_alternative) const {
-  plan::Machine machine = machine_;
+plan::Launches Gpu::plan(const Problem& problem, const plan::EpilogueSummary& epilogue, plan::Request request,
+                         bool has_alternative) const {
   const Forced only = forced.load(std::memory_order_relaxed);
+  request = with_pytorch_settings(request, problem.a.type);
+  const auto checked = [&](const plan::Launches& chosen, const plan::Machine& machine) {
+    const plan::Plan& first = chosen.first;
+    TORCH_CHECK_VALUE(first.outcome != plan::Outcome::Refused || (has_alternative && only.index < 0),
+                      "warpgemm: ", plan::explain(chosen, problem, epilogue, machine, request).reason);
+    if (first.kernel != nullptr) checked_extent(plan::tile_count(first.instance(), problem), "tiles");
+    return chosen;
+  };
+  static thread_local plan::PlanCache cache;
+  if (only.index < 0 && machine_.build.data() == kernels::build_targets().data())
+    return checked(cache.choose(problem, epilogue, machine_, request), machine_);
+
+  plan::Machine machine = machine_;  // as a test or a benchmark has altered it
   if (only.index >= 0) {
     machine.kernels = machine.kernels.subspan(only.index, 1);
     request.op_class = machine.kernels.front().op_class;
@@ -110,15 +122,7 @@ plan::Plan Gpu::plan(const Problem& problem, const plan::EpilogueSummary& epilog
     if (only.rows > 0)
       request.tile = {static_cast<int>(only.rows), static_cast<int>(only.cluster_m), static_cast<int>(only.cluster_n)};
   }
-  request = with_pytorch_settings(request, problem.a.type);
-  static thread_local plan::PlanCache cache;
-  const bool is_real = only.index < 0 && machine.build.data() == kernels::build_targets().data();
-  const plan::Plan chosen =
-      is_real ? cache.choose(problem, epilogue, machine, request) : plan::choose(problem, epilogue, machine, request);
-  TORCH_CHECK_VALUE(chosen.outcome != plan::Outcome::Refused || (has_alternative && only.index < 0),
-                    "warpgemm: ", plan::explain(chosen, problem, epilogue, machine, request).reason);
-  if (chosen.kernel != nullptr) checked_extent(plan::tile_count(chosen.instance(), problem), "tiles");
-  return chosen;
+  return checked(plan::choose_launches(problem, epilogue, machine, request), machine);
 }
 
 // Replaces an operand by a copy with vector rows along `major`, and returns the tensor that owns the copy.

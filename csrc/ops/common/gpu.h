@@ -7,7 +7,7 @@
 #include "kernels/table.h"
 #include "ops/common/folding.h"
 #include "warpgemm/epilogue/linear.h"
-#include "warpgemm/plan/planner.h"
+#include "warpgemm/plan/last_wave.h"
 
 namespace warpgemm::ops {
 
@@ -23,12 +23,16 @@ class Gpu {
   [[nodiscard]] Tensor allocate(c10::IntArrayRef sizes, at::ScalarType dtype, bool is_wanted = true) const;
 
   // Raises if there are too many tiles to number, or if the request is refused and the caller has no alternative.
-  [[nodiscard]] plan::Plan plan(const Problem& problem, const plan::EpilogueSummary& epilogue, plan::Request request,
+  [[nodiscard]] plan::Launches plan(const Problem& problem, const plan::EpilogueSummary& epilogue, plan::Request request,
                                 bool has_alternative) const;
 
-  // Launches a product, with whatever copies before it and passes after it the plan needs. `epilogue` points to the
-  // epilogue that the plan was made for.
-  void launch(const plan::Plan& plan, Problem problem, const void* epilogue) const;
+  // Launches a product, with whatever copies before it and passes after it the plans need.
+  void launch(const plan::Launches& launches, const Problem& problem, const epilogue::Epilogue auto& epilogue) const {
+    if (launches.last_wave.kernel == nullptr) return launch(launches.first, problem, &epilogue);
+    launch(launches.first, launches.first_part(problem), &epilogue);
+    const auto rest = epilogue::part_from(epilogue, launches.cut);
+    launch(launches.last_wave, launches.last_part(problem), &rest);
+  }
 
   // Launches one of the passes of kernels/passes.h.
   void launch_pass(const auto&... arguments) const { C10_CUDA_CHECK(kernels::launch(arguments..., queue())); }
@@ -37,6 +41,7 @@ class Gpu {
  private:
   [[nodiscard]] kernel::Queue queue() const;
   [[nodiscard]] Tensor realign(Matrix& operand, Extent extent, Major major) const;
+  void launch(const plan::Plan& plan, Problem problem, const void* epilogue) const;
   void launch_with_workspace(const plan::Plan& plan, const Problem& problem, const epilogue::Linear<>& epilogue) const;
 
   c10::cuda::CUDAGuard guard_;

@@ -69,10 +69,10 @@ struct Product {
     return tensor;
   }
 
-  [[nodiscard]] plan::Plan plan(const epilogue::Epilogue auto& epilogue, bool has_alternative = false) const {
+  [[nodiscard]] plan::Launches plan(const epilogue::Epilogue auto& epilogue, bool has_alternative = false) const {
     const auto summary = plan::EpilogueSummary::of(epilogue, problem.output_extent(), results);
-    const plan::Plan chosen = gpu.plan(problem, summary, call.request, has_alternative);
-    if (chosen.outcome == plan::Outcome::NotBuilt) {
+    const plan::Launches chosen = gpu.plan(problem, summary, call.request, has_alternative);
+    if (chosen.first.outcome == plan::Outcome::NotBuilt) {
       TORCH_WARN_ONCE("warpgemm: ", plan::explain(chosen, problem, summary, gpu.machine()).reason);
     }
     return chosen;
@@ -81,10 +81,10 @@ struct Product {
   // Returns false if no kernel has this product and epilogue. If the caller's op_class or architecture is the cause,
   // it raises instead, unless the op `has_alternative` kernels to try.
   [[nodiscard]] bool launch(const epilogue::Epilogue auto& epilogue, bool has_alternative = false) const {
-    const plan::Plan chosen = plan(epilogue, has_alternative);
-    if (chosen.kernel != nullptr && problem.batch > 0 && problem.m > 0 && problem.n > 0)
-      gpu.launch(chosen, problem, &epilogue);
-    return chosen.kernel != nullptr;
+    const plan::Launches chosen = plan(epilogue, has_alternative);
+    if (chosen.first.kernel != nullptr && problem.batch > 0 && problem.m > 0 && problem.n > 0)
+      gpu.launch(chosen, problem, epilogue);
+    return chosen.first.kernel != nullptr;
   }
 };
 

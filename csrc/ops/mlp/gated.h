@@ -74,7 +74,7 @@ struct Gated {
 
     // No kernel has the gated epilogue here. If none has the bare product either, ATen does it all.
     product.problem.b2 = {};
-    if (product.plan(epilogue::Linear<>()).kernel == nullptr) return reference();
+    if (product.plan(epilogue::Linear<>()).first.kernel == nullptr) return reference();
     const auto accumulator = [&](Call layer) {
       layer.activation = Activation::None;
       layer.out_dtype = reference::accumulator_dtype(dtype);

@@ -29,6 +29,12 @@ WARPGEMM_DEVICE void copy_async(char* to, const char* from) {
 #endif
 }
 
+// The same for 4 bytes, from Sm80 on.
+WARPGEMM_DEVICE void copy_word_async(char* to, const char* from, int valid_bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid_bytes)
+               : "memory");
+}
+
 WARPGEMM_DEVICE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

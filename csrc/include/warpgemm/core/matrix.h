@@ -1,6 +1,7 @@
 // Matrices in global memory, and whether they can be accessed in 16-byte vectors.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <optional>
 
@@ -12,6 +13,7 @@ namespace warpgemm {
 
 // The width of a vector access, and the alignment that cp.async and TMA ask of addresses and strides.
 inline constexpr int kVectorBytes = 16;
+inline constexpr int kWordBytes = 4;  // the narrowest cp.async
 
 // Coordinates are 32-bit, and a ragged tile reaches a little past the edge. Offsets in memory are 64-bit.
 inline constexpr std::int64_t kMaxExtent = std::int64_t{INT32_MAX} - 1023;
@@ -32,6 +34,13 @@ struct Matrix {
   }
 
   [[nodiscard]] Matrix transposed() const { return {data, type, batch_stride, column_stride, row_stride}; }
+
+  // The part that begins at a row and a column. That of an absent matrix is absent.
+  [[nodiscard]] Matrix from(int row, int column) const {
+    const std::int64_t bytes = ((row * row_stride) + (column * column_stride)) * size_of(type);
+    const std::uintptr_t first = data == nullptr ? 0 : std::bit_cast<std::uintptr_t>(data) + bytes;
+    return {std::bit_cast<void*>(first), type, batch_stride, row_stride, column_stride};
+  }
 };
 
 struct Extent {
@@ -40,14 +49,19 @@ struct Extent {
   [[nodiscard]] Extent transposed() const { return {batch, columns, rows}; }
 };
 
-// Whether every row is contiguous and starts on a vector boundary. The stride of a dimension of size one is never used.
-inline bool has_vector_rows(const Matrix& matrix, Extent extent) {
+// Whether every row is contiguous and starts on a multiple of `bytes`. The stride of a dimension of size one is never
+// used.
+inline bool has_aligned_rows(const Matrix& matrix, Extent extent, int bytes) {
   const auto aligned = [&](int size, std::int64_t stride) {
-    return size <= 1 || stride * size_of(matrix.type) % kVectorBytes == 0;
+    return size <= 1 || stride * size_of(matrix.type) % bytes == 0;
   };
-  return reinterpret_cast<std::uintptr_t>(matrix.data) % kVectorBytes == 0 &&
+  return reinterpret_cast<std::uintptr_t>(matrix.data) % bytes == 0 &&
          (extent.columns <= 1 || matrix.column_stride == 1) && aligned(extent.rows, matrix.row_stride) &&
          aligned(extent.batch, matrix.batch_stride);
+}
+
+inline bool has_vector_rows(const Matrix& matrix, Extent extent) {
+  return has_aligned_rows(matrix, extent, kVectorBytes);
 }
 
 // The dimension along which an operand, whose columns are K, can be read in vectors; none if it is unaligned.

@@ -32,6 +32,17 @@ struct Problem {
   [[nodiscard]] Extent b_extent() const { return {batch, n, packed::value_count(packing, k)}; }
   [[nodiscard]] Extent metadata_extent() const { return {1, ceil_div(k, group), packed::word_count(packing, n)}; }
   [[nodiscard]] Extent output_extent() const { return {batch, m, n}; }
+
+  // The product that gives `rows` x `columns` of the output from `origin` on. b must not be packed.
+  [[nodiscard]] Problem part(Position origin, int rows, int columns) const {
+    Problem part = *this;
+    part.m = rows;
+    part.n = columns;
+    for (Matrix* matrix : {&part.a, &part.a2, &part.row_sums}) *matrix = matrix->from(origin.row, 0);
+    for (Matrix* matrix : {&part.b, &part.b2}) *matrix = matrix->from(origin.column, 0);
+    if (origin.column > 0) part.row_sums = {};  // the part beside it gives them
+    return part;
+  }
 };
 
 // Among how many blocks the K of each output tile is divided.

@@ -160,6 +160,16 @@ bool can_use_tma(const AnyEpilogue& epilogue, Extent output, DataType result_typ
   return can;
 }
 
+// For the part of the output from `origin` on, whose column is a multiple of kReducedColumns.
+template <Epilogue AnyEpilogue>
+AnyEpilogue part_from(AnyEpilogue epilogue, Position origin) {
+  AnyEpilogue::Operands::for_each(epilogue, [&]<class Type>(Type& operand) {
+    const int columns_each = Type::kKind == OperandKind::RowReduction ? kReducedColumns : 1;
+    static_cast<Matrix&>(operand) = operand.from(origin.row, origin.column / columns_each);
+  });
+  return epilogue;
+}
+
 // For a kernel that swaps its operands, and so holds the accumulator transposed.
 template <Epilogue AnyEpilogue>
 AnyEpilogue transposed(AnyEpilogue epilogue) {

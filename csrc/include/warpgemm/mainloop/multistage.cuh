@@ -17,6 +17,7 @@ namespace warpgemm::mainloop {
 //   kStages     the number of stages in shared memory
 //   kMinBlocks  the blocks that should fit an SM, which bounds each thread's registers
 //   kGathers    whether operands are loaded element by element, with any strides and alignment, and not in vectors
+//   kLoadsWords if it has this member, MN-major operands are loaded in words of 4 bytes, and need only that alignment
 // The Policy (warp::SimtPolicy, WmmaPolicy, MmaSyncPolicy, ScaledMmaPolicy or PackedMmaPolicy) names the instruction
 // and the element type. For two Accumulators it must interleave its warps along N.
 template <class ConfigType, class PolicyType, Major MajorA, Major MajorB, int Accumulators>
@@ -47,7 +48,7 @@ class Multistage {
   static constexpr Major kMajorA = MajorA, kMajorB = MajorB;
   static constexpr int kWarps = kWarpRows * kWarpColumns, kThreads = kWarps * kWarpSize;
   static constexpr int kAccumulators = Accumulators, kStagesBytes = kStages * kStageBytes;
-  static constexpr bool kSwapsOperands = kIsPacked<Element>;
+  static constexpr bool kSwapsOperands = kIsPacked<Element>, kLoadsWords = requires { Config::kLoadsWords; };
   static constexpr bool kCanSplitInCluster = false, kCanSplitInWorkspace = Accumulators == 1 && kIsPlain;
   // The loop over segments would cost fp64 a tenth of its speed, and a second launch adds no rounding there.
   static constexpr bool kTakesSecondSegment = kBytesOf<Element> < 8 && kIsPlain;
@@ -81,8 +82,9 @@ class Multistage {
 
  private:
   template <class Layout>
-  using Loader =
-      std::conditional_t<Config::kGathers, UnalignedLoader<Layout, kThreads>, VectorLoader<Layout, kThreads>>;
+  using AlignedLoader = std::conditional_t<kLoadsWords, WordLoader<Layout, kThreads>, VectorLoader<Layout, kThreads>>;
+  template <class Layout>
+  using Loader = std::conditional_t<Config::kGathers, UnalignedLoader<Layout, kThreads>, AlignedLoader<Layout>>;
 
   static WARPGEMM_DEVICE ThreadLoader auto loader_of_b(const Problem& problem, int segment, Position first,
                                                        int k_extent) {

@@ -68,6 +68,43 @@ class VectorLoader {
   int offset_, rows_left_, k_left_;  // from this thread's first element
 };
 
+// By cp.async, for a 16-bit MN-major operand whose lines are aligned only to 4 bytes, such as the activations of a layer
+// with 100 features in its weight's gradient. A warp copies 128 bytes of one line at a time.
+template <class Layout, int Threads>
+class WordLoader {
+  static constexpr int kWarps = Threads / kWarpSize;
+  static_assert(Layout::kMajor == Major::MN && Layout::kElementBytes == 2 && Layout::kLineElements == 2 * kWarpSize);
+
+ public:
+  WARPGEMM_DEVICE WordLoader(const Matrix& operand, Position tile, int rows, int k_extent)
+      : from_(operand.at<std::uint16_t>({tile.batch, tile.row + row(), tile.column + first_k()})),
+        pass_stride_(operand.column_stride * kWarps),
+        rows_left_(rows - tile.row - row()),
+        k_left_(k_extent - first_k()) {}
+
+  template <bool IsWhole>
+  WARPGEMM_DEVICE void load_next(char* tile) {
+#pragma unroll 4
+    for (int k = 0; k < Layout::kTileK; k += kWarps, from_ += pass_stride_) {
+#pragma unroll
+      for (int rows = 0; rows < Layout::kRows; rows += Layout::kLineElements) {
+        const int elements = IsWhole ? 2 : (k < k_left_ ? min(max(rows_left_ - rows, 0), 2) : 0);
+        arch::copy_word_async(tile + Layout::advance(Layout::offset(row(), first_k() + k), rows, 0),
+                              reinterpret_cast<const char*>(from_ + rows), 2 * elements);
+      }
+    }
+    k_left_ -= Layout::kTileK;
+  }
+
+ private:
+  static WARPGEMM_DEVICE int row() { return 2 * arch::lane_id(); }
+  static WARPGEMM_DEVICE int first_k() { return static_cast<int>(threadIdx.x / kWarpSize); }
+
+  const std::uint16_t* from_;
+  std::int64_t pass_stride_;
+  int rows_left_, k_left_;  // from this thread's first element
+};
+
 // Element by element, for a 16-bit operand with any strides and alignment. A thread takes one k of every few rows.
 template <class Layout, int Threads>
 class UnalignedLoader {

@@ -6,21 +6,21 @@
 #include <cstdint>
 #include <vector>
 
-#include "warpgemm/plan/planner.h"
+#include "warpgemm/plan/last_wave.h"
 
 namespace warpgemm::plan {
 
 // A direct-mapped cache for one thread and one table of kernels.
 class PlanCache {
  public:
-  const Plan& choose(const Problem& problem, const EpilogueSummary& epilogue, const Machine& machine,
+  const Launches& choose(const Problem& problem, const EpilogueSummary& epilogue, const Machine& machine,
                      const Request& request) {
     const Key key{
         .problem = without_addresses(problem), .epilogue = epilogue, .device = machine.device, .request = request};
     Entry& entry = entries_.at(slot(problem));
     // The planner is given only what the key holds, so a cached plan cannot differ from a new one.
-    if (entry.key != key) entry = {.key = key, .plan = plan::choose(key.problem, epilogue, machine, request)};
-    return entry.plan;
+    if (entry.key != key) entry = {.key = key, .launches = choose_launches(key.problem, epilogue, machine, request)};
+    return entry.launches;
   }
 
  private:
@@ -37,7 +37,7 @@ class PlanCache {
 
   struct Entry {
     Key key;
-    Plan plan;
+    Launches launches;
   };
 
   // Of each address, it keeps only whether it is null, and its alignment.

@@ -5,7 +5,7 @@
 #include <sstream>
 #include <string>
 
-#include "warpgemm/plan/planner.h"
+#include "warpgemm/plan/last_wave.h"
 
 namespace warpgemm::plan {
 
@@ -28,6 +28,7 @@ inline std::string kernel_name(const Kernel& kernel) {
          << (kernel.schedule == Schedule::PingPong ? "_pingpong" : "_cooperative")
          << (kernel.has_runtime_tile() ? "_swapped" : "");
   }
+  if (kernel.loads_words) text << "_words";
   if (kernel.packing != Packing::None) {
     text << '_' << name_of(kernel.packing);
   } else if (kernel.epilogue != "linear") {
@@ -42,8 +43,9 @@ inline std::string product_name(const Problem& problem) {
   return problem.packing == Packing::None ? name : name.append(" ").append(name_of(problem.packing));
 }
 
-inline std::string why_chosen(const Plan& plan, const Problem& problem, const Device& device) {
-  const std::int64_t tiles = tile_count(plan.instance(), problem);
+inline std::string why_chosen(const Launches& launches, const Problem& problem, const Device& device) {
+  const Plan& plan = launches.first;
+  const std::int64_t tiles = tile_count(plan.instance(), launches.first_part(problem));
   std::ostringstream text;
   text << "the lowest estimated time for ";
   if (problem.batch != 1) text << problem.batch << " of ";
@@ -56,6 +58,11 @@ inline std::string why_chosen(const Plan& plan, const Problem& problem, const De
   if (plan.kernel->loads_unaligned) text << "; operands are read element by element";
   if (plan.realigns[0]) text << "; the first operand is unaligned or transposed for this kernel, and is copied first";
   if (plan.realigns[1]) text << "; the second operand is unaligned or transposed for this kernel, and is copied first";
+  if (launches.last_wave.kernel != nullptr) {
+    const Problem rest = launches.last_part(problem);
+    text << "; the last " << (rest.m < problem.m ? rest.m : rest.n) << (rest.m < problem.m ? " rows" : " columns")
+         << " would leave a wave mostly idle, and get a second launch, of " << kernel_name(launches.last_wave.instance());
+  }
   return text.str();
 }
 
@@ -79,11 +86,11 @@ inline std::string why_refused(const Problem& problem, const EpilogueSummary& ep
                                     : "These can: " + able);
 }
 
-inline Explanation explain(const Plan& plan, const Problem& problem, const EpilogueSummary& epilogue,
+inline Explanation explain(const Launches& launches, const Problem& problem, const EpilogueSummary& epilogue,
                            const Machine& machine, const Request& request = {}) {
   const std::string capability = capability_text(machine.device.capability);
-  switch (plan.outcome) {
-    case Outcome::Kernel: return {.kernel = plan.instance(), .reason = why_chosen(plan, problem, machine.device)};
+  switch (launches.first.outcome) {
+    case Outcome::Kernel: return {.kernel = launches.first.instance(), .reason = why_chosen(launches, problem, machine.device)};
     case Outcome::Refused: return {.reason = why_refused(problem, epilogue, machine, request)};
     case Outcome::NoKernel:
       return {.reason =

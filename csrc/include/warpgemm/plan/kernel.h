@@ -29,6 +29,7 @@ struct Kernel {
   epilogue::ActivationSet activations = epilogue::ActivationSet::All;
   Major major_a, major_b;
   bool loads_unaligned = false;          // reads operands of any strides, whatever the majors say
+  bool loads_words = false;              // reads operands whose rows are aligned only to kWordBytes
   bool takes_transposed_copies = false;  // built for one layout alone, so other operands are copied to that
   int tile_m, tile_n, tile_k;
   int output_columns;  // of a tile: tile_n over the number of accumulators

@@ -85,20 +85,24 @@ inline bool satisfies(const Kernel& kernel, const Request& request, const Device
 // How an operand can be read.
 struct Access {
   Major major;
-  // Otherwise only a kernel with unaligned loads reads it in place, and `major` is that of a realigned copy.
+  // Otherwise only a kernel with narrower loads reads it in place, and `major` is that of a realigned copy.
   bool is_vector;
+  bool has_mn_major_words = false;
 
   static Access of(const Matrix& operand, Extent extent) {
     if (const std::optional<Major> major = vector_major(operand, extent)) return {.major = *major, .is_vector = true};
     const bool along_rows = operand.row_stride == 1 && operand.column_stride != 1;
-    return {.major = along_rows ? Major::MN : Major::K, .is_vector = false};
+    return {.major = along_rows ? Major::MN : Major::K,
+            .is_vector = false,
+            .has_mn_major_words = has_aligned_rows(operand.transposed(), extent.transposed(), kWordBytes)};
   }
 
   [[nodiscard]] bool suits(const Kernel& kernel, Major wanted) const {
     return kernel.loads_unaligned || kernel.takes_transposed_copies || major == wanted;
   }
   [[nodiscard]] bool needs_copy(const Kernel& kernel, Major wanted) const {
-    return !kernel.loads_unaligned && (!is_vector || major != wanted);
+    if (kernel.loads_unaligned || (kernel.loads_words && has_mn_major_words)) return false;
+    return !is_vector || major != wanted;
   }
 };
 

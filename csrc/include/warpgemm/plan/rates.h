@@ -112,5 +112,6 @@ inline constexpr std::array kRateNames = {
     RateName{"spare_power", &Rates::spare_power},
     RateName{"unhidden", &Rates::unhidden},
 };
+static_assert(sizeof(Rates) == kRateNames.size() * sizeof(double), "every rate has its name");
 
 }  // namespace warpgemm::plan

@@ -16,7 +16,8 @@ namespace warpgemm::plan {
 inline constexpr auto kClusters = std::to_array<RuntimeTile>({{}, {.cluster_m = 2}, {.cluster_n = 2}});
 
 // A wave takes as long as its tiles are high. So for each shape of cluster, and each of the few smallest numbers of
-// waves, it calls `use` with the lowest tile that covers the rows in that many.
+// waves, it calls `use` with the lowest tile that covers the rows in that many. Before those comes the highest tile
+// that divides the rows evenly, whose last wave may be worth a launch of its own.
 template <class Use>
 void each_runtime_tile(const Kernel& kernel, const Problem& problem, const Device& device, Use use) {
   constexpr int kWaveCounts = 3;
@@ -29,11 +30,15 @@ void each_runtime_tile(const Kernel& kernel, const Problem& problem, const Devic
     if (clusters == 0) continue;
 
     std::int64_t down = fewest_down;
-    for (int i = 0; i < kWaveCounts && tile.rows != kernel.fewest_rows; ++i, ++down) {
-      down = ceil_div<std::int64_t>(down * across, clusters) * clusters / across;  // the most that add no wave
+    const auto use_lowest = [&] {
       const int lowest = std::max(round_up(static_cast<int>(ceil_div(rows, down * tile.cluster_m)), kernel.row_step),
                                   kernel.fewest_rows);
       if (std::exchange(tile.rows, lowest) != lowest) use(tile);
+    };
+    if (down * across > clusters) use_lowest();
+    for (int i = 0; i < kWaveCounts && tile.rows != kernel.fewest_rows; ++i, ++down) {
+      down = ceil_div<std::int64_t>(down * across, clusters) * clusters / across;  // the most that add no wave
+      use_lowest();
     }
   }
 }
