@@ -26,7 +26,8 @@ plan::Explanation explain_product(const plan::Machine& machine, const Call& call
                            .row_stride = problem.n,
                            .column_stride = 1};
   const auto summary = plan::EpilogueSummary::of(epilogue, problem.output_extent(), results);
-  const plan::Launches chosen = plan::choose_launches(problem, summary, machine, with_pytorch_settings(call.request, problem.a.type));
+  const plan::Launches chosen =
+      plan::choose_launches(problem, summary, machine, with_pytorch_settings(call.request, problem.a.type));
   plan::Explanation explanation = plan::explain(chosen, problem, summary, machine, call.request);
   TORCH_CHECK_VALUE(chosen.first.outcome != plan::Outcome::Refused, "warpgemm: ", explanation.reason);
   return explanation;

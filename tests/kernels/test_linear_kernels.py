@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.kernel_runner import each_kernel, is_dot_product, kind_of
-from support.oracle import ACTIVATIONS, among_nans, assert_within, expect
+from support.oracle import ACTIVATIONS, among_nans, assert_within, expect, gpu_kernels, profiled
 
 from warpgemm import _C
 
@@ -157,3 +157,14 @@ def test_dot_products_of_any_length_and_layout(run):
         for layout in ({}, {"offset": 1}, {"transposed": True}):
             run.check(among_nans(a, **layout), among_nans(b, **layout), bias=run.values(37))
             run.check(among_nans(b, **layout), a, residual=run.values(37, 3), activation="silu")
+
+
+@each_kernel(lambda kernel: kernel.loads_words)
+def test_word_aligned_operands_are_read_in_place(run):
+    for m, n, k, pitch in [(100, 100, 5000, 100), (99, 2, 70, 102), (258, 386, 333, 390)]:
+        storage = torch.full((2, k + 1, pitch), torch.nan, device="cuda", dtype=run.dtype)
+        a, b = (storage[i, 1:, :rows].copy_(run.values(k, rows, scale=k**-0.25)).T for i, rows in enumerate((m, n)))
+        run.check(a, b)
+        with profiled() as events:
+            run.gemm(a, b)
+        assert len(gpu_kernels(events)) == 1

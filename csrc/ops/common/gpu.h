@@ -23,8 +23,8 @@ class Gpu {
   [[nodiscard]] Tensor allocate(c10::IntArrayRef sizes, at::ScalarType dtype, bool is_wanted = true) const;
 
   // Raises if there are too many tiles to number, or if the request is refused and the caller has no alternative.
-  [[nodiscard]] plan::Launches plan(const Problem& problem, const plan::EpilogueSummary& epilogue, plan::Request request,
-                                bool has_alternative) const;
+  [[nodiscard]] plan::Launches plan(const Problem& problem, const plan::EpilogueSummary& epilogue,
+                                    plan::Request request, bool has_alternative) const;
 
   // Launches a product, with whatever copies before it and passes after it the plans need.
   void launch(const plan::Launches& launches, const Problem& problem, const epilogue::Epilogue auto& epilogue) const {

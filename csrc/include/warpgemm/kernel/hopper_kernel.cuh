@@ -114,7 +114,7 @@ class HopperKernel {
 #if WARPGEMM_HAS_SM90A
     const int warp = arch::warp_id();
     const bool multicasts = Mainloop::multicasts(params.loader);
-    init_barriers(params, shared, warp);
+    set_up(params, shared, warp);
     if (warp >= kConsumerWarps) {
       // Unless it multicasts, the producer needs only the barriers that it has initialised, and waits for nobody.
       multicasts ? arch::arrive_in_cluster() : arch::arrive_threads<kThreads>(kSetUpBarrier);
@@ -151,24 +151,28 @@ class HopperKernel {
     arch::wait_for_cluster();
   }
 
-  // This touches no global memory, so it can overlap the end of the previous grid.
-  static WARPGEMM_DEVICE void init_barriers(const Params& params, char* shared, int warp) {
+  // This touches no operand, so it can overlap the end of the previous grid. Several warps share it, since it stands
+  // between a block's start and its first load.
+  static WARPGEMM_DEVICE void set_up(const Params& params, char* shared, int warp) {
     if (warp == kConsumerWarps) {
       mainloop_storage(shared).pipeline(params.loader).init(Mainloop::kWarpsReadingStage);
     } else if (warp == 1) {
-      for (int i = arch::lane_id(); i < kLoadBarriers; i += kWarpSize) load_barrier(shared, i).init(1);
+      arch::by_one_lane([&] {
+#pragma unroll
+        for (int i = 0; i < kLoadBarriers; ++i) load_barrier(shared, i).init(1);
+      });
+    } else if (warp == 2) {
+      arch::by_one_lane([&] { params.loader.prefetch_maps(), params.staged.prefetch_map(); });
     }
     arch::fence_barrier_init();
     __syncwarp();
   }
 
-  // While the previous grid ends, this brings the tensor maps and the first k-tiles closer.
+  // While the previous grid ends, this brings the first k-tiles into L2.
   static WARPGEMM_DEVICE void prefetch(const Params& params) {
     if (params.problem.k == 0) return;
     const Scheduler scheduler(params.scheduler);
     const Position tile = scheduler.origin(scheduler.first());
-    params.loader.prefetch_maps(tile);
-    params.staged.prefetch_map();
     const scheduler::KRange k = scheduler.k_range(scheduler.first());
     const scheduler::PrefetchShare of_a = scheduler.share_of_a(tile), of_b = scheduler.share_of_b(tile);
     const int end = k.first + min(k.count, params.prefetched_k_tiles);

@@ -36,9 +36,12 @@ class Pipeline {
 
   // By one warp. `reading_warps` of each block read any one stage.
   WARPGEMM_DEVICE void init(int reading_warps) const {
-    const int lane = arch::lane_id();
-    if (lane < 2 * stages_) full_[lane].init(lane < stages_ ? 1 : reading_warps * cluster_size_);
-    __syncwarp();
+    arch::by_one_lane([&] {
+      for (int stage = 0; stage < stages_; ++stage) {
+        full_[stage].init(1);
+        empty_[stage].init(reading_warps * cluster_size_);
+      }
+    });
   }
 
   WARPGEMM_DEVICE void advance(State& at) const { at.advance(stages_); }

@@ -115,7 +115,7 @@ class SwappedStageLoader {
     }
   }
 
-  WARPGEMM_DEVICE void prefetch_maps(Position /*tile*/) const {
+  WARPGEMM_DEVICE void prefetch_maps() const {
     arch::prefetch_tensor_map(a_[0]);
     arch::prefetch_tensor_map(b_[0]);
   }

@@ -68,8 +68,8 @@ class VectorLoader {
   int offset_, rows_left_, k_left_;  // from this thread's first element
 };
 
-// By cp.async, for a 16-bit MN-major operand whose lines are aligned only to 4 bytes, such as the activations of a layer
-// with 100 features in its weight's gradient. A warp copies 128 bytes of one line at a time.
+// By cp.async, for a 16-bit MN-major operand whose lines are aligned only to 4 bytes, such as the activations of a
+// layer with 100 features in its weight's gradient. A warp copies 128 bytes of one line at a time.
 template <class Layout, int Threads>
 class WordLoader {
   static constexpr int kWarps = Threads / kWarpSize;

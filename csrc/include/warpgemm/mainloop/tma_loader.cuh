@@ -19,7 +19,7 @@ concept StageLoader = requires(Type loader, const Problem& problem, Position til
   { loader.encode(problem, /*evicts_b_first=*/true) } -> std::same_as<cudaError_t>;
   { loader.arriving_bytes(tile) } -> std::same_as<int>;
   loader.load(stage, tile, k_tile, rank, full);
-  loader.prefetch_maps(tile);
+  loader.prefetch_maps();
   loader.prefetch_a(tile, k_tile, rank);  // these two bring a k-tile as far as L2
   loader.prefetch_b(tile, k_tile, rank);
 };
@@ -83,7 +83,9 @@ class RowLoader {
   }
 
   WARPGEMM_DEVICE int arriving_bytes(Position tile) const { return is_edge(tile) ? edge_bytes_ : Layout::kBytes; }
-  WARPGEMM_DEVICE void prefetch_map(Position tile) const { arch::prefetch_tensor_map(maps_[0][is_edge(tile)]); }
+  WARPGEMM_DEVICE void prefetch_maps() const {
+    for (const CUtensorMap& map : maps_[0]) arch::prefetch_tensor_map(map);
+  }
 
   // `tile` is a position in the output.
   WARPGEMM_DEVICE void load(arch::SharedAddress to, int matrix, Position tile, int k, int rank,
@@ -131,8 +133,8 @@ class DenseStageLoader {
     return Repeats * (a_.arriving_bytes(tile) + LayoutB::kBytes);
   }
 
-  WARPGEMM_DEVICE void prefetch_maps(Position tile) const {
-    a_.prefetch_map(tile);
+  WARPGEMM_DEVICE void prefetch_maps() const {
+    a_.prefetch_maps();
     arch::prefetch_tensor_map(b_[0]);
   }
 
@@ -200,8 +202,8 @@ class PackedStageLoader {
     return Repeats * a_.arriving_bytes(tile) + LayoutB::word_offset(0, groups_);
   }
 
-  WARPGEMM_DEVICE void prefetch_maps(Position tile) const {
-    a_.prefetch_map(tile);
+  WARPGEMM_DEVICE void prefetch_maps() const {
+    a_.prefetch_maps();
     arch::prefetch_tensor_map(values_);
     if (kHasMetadata) arch::prefetch_tensor_map(metadata_);
   }

@@ -14,7 +14,7 @@ namespace warpgemm::plan {
 class PlanCache {
  public:
   const Launches& choose(const Problem& problem, const EpilogueSummary& epilogue, const Machine& machine,
-                     const Request& request) {
+                         const Request& request) {
     const Key key{
         .problem = without_addresses(problem), .epilogue = epilogue, .device = machine.device, .request = request};
     Entry& entry = entries_.at(slot(problem));

@@ -61,7 +61,8 @@ inline std::string why_chosen(const Launches& launches, const Problem& problem, 
   if (launches.last_wave.kernel != nullptr) {
     const Problem rest = launches.last_part(problem);
     text << "; the last " << (rest.m < problem.m ? rest.m : rest.n) << (rest.m < problem.m ? " rows" : " columns")
-         << " would leave a wave mostly idle, and get a second launch, of " << kernel_name(launches.last_wave.instance());
+         << " would leave a wave mostly idle, and get a second launch, of "
+         << kernel_name(launches.last_wave.instance());
   }
   return text.str();
 }
@@ -90,7 +91,8 @@ inline Explanation explain(const Launches& launches, const Problem& problem, con
                            const Machine& machine, const Request& request = {}) {
   const std::string capability = capability_text(machine.device.capability);
   switch (launches.first.outcome) {
-    case Outcome::Kernel: return {.kernel = launches.first.instance(), .reason = why_chosen(launches, problem, machine.device)};
+    case Outcome::Kernel:
+      return {.kernel = launches.first.instance(), .reason = why_chosen(launches, problem, machine.device)};
     case Outcome::Refused: return {.reason = why_refused(problem, epilogue, machine, request)};
     case Outcome::NoKernel:
       return {.reason =
