@@ -38,7 +38,8 @@ WARPGEMM_FAMILY(swapped_forward, fp16, bf16) {
 
 WARPGEMM_FAMILY(swapped_backward, fp16, bf16) {
   add_swapped<Half, kK, kMN, Linear, Swapped64, Swapped128, Swapped192, Swapped128PingPong>(table);
-  add_swapped<Half, kMN, kMN, Linear, Unactivated<Swapped128>, Unactivated<Swapped128PingPong>>(table);
+  add_swapped<Half, kMN, kMN, Linear, Unactivated<Swapped64>, Unactivated<Swapped128>, Unactivated<Swapped192>,
+              Unactivated<Swapped128PingPong>>(table);
 }
 
 template <class Policy, class Config>

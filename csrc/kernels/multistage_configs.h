@@ -38,7 +38,7 @@ struct SmallSimtDouble : MultistageConfig<Shape<64, 64>, Shape<32, 16>, 2, 1> {}
 
 // For the weight gradient of a narrow layer whose widths are even but not multiples of 8. It is bound by memory, so
 // realigning copies would make it three times as long.
-struct WordAligned : MultistageConfig<Shape<128, 128>, Shape<64, 32>, 3, 1> {
+struct WordAligned : MultistageConfig<Shape<128, 128>, Shape<64, 32>, 5, 1> {
   static constexpr bool kLoadsWords = true;
 };
 

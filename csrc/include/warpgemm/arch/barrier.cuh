@@ -21,20 +21,22 @@ struct Mbarrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
 
-  WARPGEMM_DEVICE void arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  WARPGEMM_DEVICE void arrive(bool predicate) const {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(address),
+                 "r"(int{predicate})
+                 : "memory");
   }
 
   WARPGEMM_DEVICE void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
-  // Arrives on the barrier at this address in another block of the cluster.
-  WARPGEMM_DEVICE void arrive_in_block(int rank) const {
+  // Where the predicate holds, arrives on the barrier at this address in a block of the cluster, which may be its own.
+  WARPGEMM_DEVICE void arrive_in_block(int rank, bool predicate) const {
     asm volatile(
-        "{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-        " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(address),
-        "r"(rank)
+        "{.reg .pred p; .reg .b32 remote; setp.ne.b32 p, %2, 0; mapa.shared::cluster.u32 remote, %0, %1;"
+        " @p mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(address),
+        "r"(rank), "r"(int{predicate})
         : "memory");
   }
 

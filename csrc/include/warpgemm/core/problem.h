@@ -61,6 +61,8 @@ struct SplitK {
 
 // For a kernel that leaves them open until it is launched: the rows of a tile, and the shape of a cluster.
 struct RuntimeTile {
+  static constexpr int kMostStages = 16;
+
   int rows = 0;
   int cluster_m = 1;  // blocks along M, which multicast B
   int cluster_n = 1;  // blocks along N, which multicast A
@@ -74,14 +76,14 @@ struct RuntimeTile {
            is_side(cluster_n) && cluster_m * cluster_n <= SplitK::kLargestCluster;
   }
 
-  // The lines of 128 bytes that A has in a stage: whole swizzle periods from each block, or whole panels.
+  // The lines of 128 bytes that A has in a stage: if K-major, whole swizzle periods from each block.
   [[nodiscard]] constexpr int lines_of_a(Major major) const {
-    return round_up(rows, major == Major::K ? 8 * cluster_n : 64);
+    return major == Major::K ? round_up(rows, 8 * cluster_n) : rows;
   }
 
   // The depth of a pipeline of `bytes`, for a tile with `lines_of_b` rows of B.
   [[nodiscard]] constexpr int stages(int bytes, Major major_a, int lines_of_b) const {
-    return std::min(bytes / ((lines_of_a(major_a) + lines_of_b) * 128), 16);
+    return std::min(bytes / ((lines_of_a(major_a) + lines_of_b) * 128), kMostStages);
   }
 };
 

@@ -64,8 +64,10 @@ class HopperKernel {
   static constexpr int kSetUpBarrier = 0, kConsumersBarrier = 1, kFirstGroupBarrier = 2;
 
  public:
-  static constexpr int kThreads = Mainloop::kThreads, kMinBlocks = Mainloop::kMovesRegisters ? 1 : 2;
+  static constexpr int kThreads = Mainloop::kThreads;
   static constexpr int kSharedBytes = kBarriersOffset + (Mainloop::kBarriers + kLoadBarriers) * arch::Mbarrier::kBytes;
+  // Where there is room, the next kernel's block can start beside this one.
+  static constexpr int kMinBlocks = !Mainloop::kMovesRegisters && 2 * kSharedBytes < arch::Sm90::kSharedBytes ? 2 : 1;
   static_assert(kSharedBytes <= arch::Sm90::kSharedBytes, "more shared memory than a Hopper block can have");
 
   // What a block needs for its first load comes first, and close together.
@@ -116,11 +118,11 @@ class HopperKernel {
     const bool multicasts = Mainloop::multicasts(params.loader);
     set_up(params, shared, warp);
     if (warp >= kConsumerWarps) {
-      // Unless it multicasts, the producer needs only the barriers that it has initialised, and waits for nobody.
+      // Unless it multicasts, a producer needs only the barriers that it has initialised, and waits for nobody.
       multicasts ? arch::arrive_in_cluster() : arch::arrive_threads<kThreads>(kSetUpBarrier);
       if constexpr (Mainloop::kMovesRegisters) arch::shrink_registers<Mainloop::kProducerRegisters>();
       if (multicasts) arch::wait_for_cluster();
-      if (warp == kConsumerWarps) produce(params, shared);
+      if (is_producer(warp)) produce(params, shared, warp - kConsumerWarps);
       if (Scheduler::splits_in_cluster()) {  // the reduction's two barriers count every thread
         sync_cluster();
         sync_cluster();
@@ -146,6 +148,10 @@ class HopperKernel {
     return mainloop_storage(shared).barriers[Mainloop::kBarriers + index];
   }
 
+  static WARPGEMM_DEVICE bool is_producer(int warp) {
+    return warp >= kConsumerWarps && warp < kConsumerWarps + Mainloop::kProducerWarps;
+  }
+
   static WARPGEMM_DEVICE void sync_cluster() {
     arch::arrive_in_cluster();
     arch::wait_for_cluster();
@@ -154,8 +160,8 @@ class HopperKernel {
   // This touches no operand, so it can overlap the end of the previous grid. Several warps share it, since it stands
   // between a block's start and its first load.
   static WARPGEMM_DEVICE void set_up(const Params& params, char* shared, int warp) {
-    if (warp == kConsumerWarps) {
-      mainloop_storage(shared).pipeline(params.loader).init(Mainloop::kWarpsReadingStage);
+    if (is_producer(warp)) {
+      mainloop_storage(shared).pipeline(params.loader).init(warp - kConsumerWarps, Mainloop::kWarpsReadingStage);
     } else if (warp == 1) {
       arch::by_one_lane([&] {
 #pragma unroll
@@ -182,10 +188,10 @@ class HopperKernel {
     for (int i = k.first + of_a.first; i < end; i += of_a.stride) params.loader.prefetch_a(tile, i, scheduler.rank());
   }
 
-  static WARPGEMM_DEVICE void produce(const Params& params, char* shared) {
+  static WARPGEMM_DEVICE void produce(const Params& params, char* shared, int index) {
     if (Scheduler::kReadsMemory) arch::pdl_wait();
     const Scheduler scheduler(params.scheduler);
-    typename Mainloop::Producer producer(params.loader, mainloop_storage(shared));
+    typename Mainloop::Producer producer(params.loader, mainloop_storage(shared), index);
     for (auto work = scheduler.first(); scheduler.has(work); work = scheduler.next(work)) {
       const Position tile = scheduler.origin(work);
       if (!Scheduler::kReadsMemory && work == scheduler.first()) arch::pdl_wait();  // as late as possible

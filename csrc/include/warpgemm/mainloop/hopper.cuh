@@ -1,4 +1,4 @@
-// The Hopper main loop, which is warp-specialised. One producer thread fills a pipeline of stages by TMA, and one to
+// The Hopper main loop, which is warp-specialised. Producer warps fill a pipeline of stages by TMA, and one to
 // three consumer warpgroups multiply them with wgmma.
 #pragma once
 
@@ -47,6 +47,11 @@ struct HopperOperands<Config, Group, Packed<How, Half>, Major::K, Major::K, 1> {
   using TileForLargestGroup = warp::IntegerWgmmaTile<Group, Half, LayoutA, LayoutB, packed::kLargestGroup>;
 };
 
+// One producer keeps up with a tile of 128 x 64. More are slower there: its steady pace keeps neighbouring blocks in
+// step, so that L2 merges their requests.
+template <class Tile>
+inline constexpr int kProducerWarpsFor = Tile::kM * Tile::kN < 128 * 64 ? 2 : 1;
+
 // A Config gives:
 //   Tile             a block's M x N of accumulators, and a stage's K in lines of 128 bytes of A
 //   Cluster          blocks along M, which multicast B, or along N, which multicast A
@@ -59,7 +64,8 @@ struct HopperOperands<Config, Group, Packed<How, Half>, Major::K, Major::K, 1> {
 //   kHasDirectIo        whether it also has the slower form, which takes any activation, alignment and type
 template <class ConfigType, class ElementType, Major MajorA, Major MajorB, int Accumulators,
           class DelayInjection = arch::NoDelays>
-struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Tile, kIsPacked<ElementType>>> {
+struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Tile, kIsPacked<ElementType>>,
+                          kProducerWarpsFor<typename ConfigType::Tile>> {
   using Roles = typename Hopper::WarpRoles;
   using Config = ConfigType;
   using Element = ElementType;
@@ -87,13 +93,12 @@ struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Ti
   using RowSums =
       std::conditional_t<kSumsRows, warp::RowSums<Element, typename Operands::LayoutA, Accumulator::kFragments, 64>,
                          warp::NoRowSums>;
-  using Stages = Pipeline<Delays>;
+  using Stages = Pipeline<Roles::kProducerWarps, (kMulticastSize > 1), Delays>;
   static_assert(StageLoader<Loader>);
   static_assert(!(kIsPingPong && GroupTile::kIsSynchronous), "it needs another consumer's products to fill its waits");
 
   static constexpr int kStagesBytes = Config::kStages * Loader::kBytes, kOverreadBytes = Operands::kOverreadBytes;
   static constexpr int kBarriers = 2 * Config::kStages;
-  static_assert(kBarriers <= kWarpSize);
 
   static WARPGEMM_DEVICE bool multicasts(const Loader& /*loader*/) { return kMulticastSize > 1; }
 
@@ -107,26 +112,28 @@ struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Ti
     }
   };
 
-  // Runs in one warp.
+  // Runs in each producer warp.
   class Producer {
    public:
-    WARPGEMM_DEVICE Producer(const Loader& loader, Storage storage) : loader_(loader), storage_(storage) {}
+    WARPGEMM_DEVICE Producer(const Loader& loader, Storage storage, int index)
+        : loader_(loader), storage_(storage), index_(index) {}
 
     WARPGEMM_DEVICE void load(Position tile, scheduler::KRange k, int rank) {
       const Stages pipeline = storage_.pipeline(loader_);
 #pragma unroll 1
       for (int i = 0; i < k.count; ++i, pipeline.advance(state_)) {
-        pipeline.fill(state_, loader_.arriving_bytes(tile), [&](arch::Mbarrier full) {
+        pipeline.fill(index_, state_, loader_.arriving_bytes(tile), [&](arch::Mbarrier full) {
           loader_.load(storage_.stages + state_.stage * Loader::kBytes, tile, k.first + i, rank, full);
         });
       }
     }
 
-    WARPGEMM_DEVICE void drain() const { storage_.pipeline(loader_).drain(state_); }
+    WARPGEMM_DEVICE void drain() const { storage_.pipeline(loader_).drain(index_, state_); }
 
    private:
     const Loader& loader_;
     Storage storage_;
+    int index_;
     PipelineState state_;
   };
 

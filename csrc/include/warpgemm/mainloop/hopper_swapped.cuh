@@ -22,7 +22,8 @@ namespace warpgemm::mainloop {
 //   kPipelineBytes  the shared memory for the stages
 template <class ConfigType, class ElementType, Major MajorA, Major MajorB, int Accumulators,
           class DelayInjection = arch::NoDelays>
-struct HopperSwapped : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Tile, true>> {
+struct HopperSwapped
+    : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Tile, true>, MajorA == Major::K ? 2 : 4> {
   using Roles = typename HopperSwapped::WarpRoles;
   using Roles::kGroupRows, Roles::kIsPingPong;
   using Config = ConfigType;
@@ -36,7 +37,7 @@ struct HopperSwapped : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigT
   static constexpr bool kCanSplitInCluster = false, kCanSplitInWorkspace = false, kSumsRows = false;
   static constexpr int kAccumulators = Accumulators;
 
-  // An MN-major tile should start on a sector boundary.
+  // An MN-major tile is a whole number of panels, the narrower of which has 32 rows.
   static constexpr int kRowStep = MajorA == Major::K ? 8 : 32;
   static constexpr int kFewestRows = round_up(Config::kFewestRows, kRowStep),
                        kMostRows = Tile::kM / kRowStep * kRowStep;
@@ -45,8 +46,10 @@ struct HopperSwapped : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigT
   using Accumulator = warp::Accumulator<float, kGroupRows / 64, round_up(kMostRows, Config::kSubtileColumns), 64>;
   using OutputTile = Shape<kMostRows, Tile::kN / Accumulators, Loader::kTileK>;
   using RowSums = warp::NoRowSums;
+  using Stages = Pipeline<Roles::kProducerWarps, /*MayMulticast=*/true, Delays>;
 
-  static constexpr int kStagesBytes = Config::kPipelineBytes, kOverreadBytes = 0, kBarriers = kWarpSize;
+  static constexpr int kStagesBytes = Config::kPipelineBytes, kOverreadBytes = 0,
+                       kBarriers = 2 * RuntimeTile::kMostStages;
 
   static bool accepts(RuntimeTile tile) { return tile.is_among(kFewestRows, kMostRows, kRowStep); }
 
@@ -57,33 +60,35 @@ struct HopperSwapped : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigT
     arch::SharedAddress stages;
     arch::Mbarrier barriers;
 
-    WARPGEMM_DEVICE Pipeline<Delays> pipeline(const Loader& loader) const {
+    WARPGEMM_DEVICE Stages pipeline(const Loader& loader) const {
       return {barriers, loader.stages, loader.shape.cluster_size()};
     }
   };
 
-  // Runs in one warp.
+  // Runs in each producer warp.
   class Producer {
    public:
-    WARPGEMM_DEVICE Producer(const Loader& loader, Storage storage) : loader_(loader), storage_(storage) {}
+    WARPGEMM_DEVICE Producer(const Loader& loader, Storage storage, int index)
+        : loader_(loader), storage_(storage), index_(index) {}
 
     // A low tile's k-tile lasts only 200 cycles, so all that can be is worked out before the loop.
     WARPGEMM_DEVICE void load(Position tile, scheduler::KRange k, int rank) {
-      const Pipeline<Delays> pipeline = storage_.pipeline(loader_);
+      const Stages pipeline = storage_.pipeline(loader_);
       loader_.each_segment(tile, k, rank, [&](auto boxes, int k_tiles) {
 #pragma unroll 1
         for (; k_tiles > 0; --k_tiles, boxes.advance(), pipeline.advance(state_)) {
           const arch::SharedAddress stage = storage_.stages + state_.stage * loader_.bytes();
-          pipeline.fill(state_, boxes.bytes, [&](arch::Mbarrier full) { boxes.load(stage, full); });
+          pipeline.fill(index_, state_, boxes.bytes, [&](arch::Mbarrier full) { boxes.load(stage, full); });
         }
       });
     }
 
-    WARPGEMM_DEVICE void drain() const { storage_.pipeline(loader_).drain(state_); }
+    WARPGEMM_DEVICE void drain() const { storage_.pipeline(loader_).drain(index_, state_); }
 
    private:
     const Loader& loader_;
     Storage storage_;
+    int index_;
     PipelineState state_;
   };
 
@@ -120,11 +125,12 @@ struct HopperSwapped : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigT
     // One k-tile's products always run while the previous one's stage is released.
     template <int Rows>
     WARPGEMM_DEVICE void run_k_tiles(Accumulator& acc, int k_tiles) {
-      using LayoutA = OperandLayout<MajorA == Major::K ? Rows : round_up(Rows, 64), MajorA>;
+      using LayoutA = OperandLayout<Rows, MajorA>;
       const warp::WgmmaTile<Shape<kGroupRows, Rows>, Element, OperandLayout<Tile::kN, MajorB>, LayoutA> tile(first_row_,
                                                                                                              0);
-      const Pipeline<Delays> pipeline = storage_.pipeline(loader_);
-      int reading = -1;
+      const Stages pipeline = storage_.pipeline(loader_);
+      int reading = 0;
+      bool has_read = false;
 #pragma unroll 1
       do {
         const int stage = arch::uniform(state_.stage);
@@ -132,8 +138,9 @@ struct HopperSwapped : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigT
         tile.template start<1>(acc, storage_.stages + stage * loader_.bytes(), /*accumulate=*/true);
         pipeline.advance(state_);
         tile.wait_previous();
-        if (reading >= 0) pipeline.release(reading);
+        pipeline.release(reading, has_read);
         reading = stage;
+        has_read = true;
       } while (--k_tiles > 0);
       if (kIsPingPong) turns_.end_turn();
       arch::wgmma_wait<0>();

@@ -23,21 +23,27 @@ struct PipelineState {
   }
 };
 
-// The stages that a producer fills by TMA and consumer warps drain. In a cluster, every block's producer writes
+// The stages that producer warps fill by TMA and consumer warps drain. In a cluster, every block's producers write
 // into every block's stage, so a stage is empty only when the consumers of all the blocks have released it.
-template <class Delays>
+//
+// One warp takes 250 to 500 cycles to start a stage's loads, which is longer than a small tile takes to multiply it. So
+// the stages are dealt out among the `Producers` warps. Dealing out k-tiles instead would let a warp miss a phase.
+//
+// With `MayMulticast`, `cluster_size` must be that of the launch. Otherwise it is 1, even in a cluster that splits K.
+template <int Producers, bool MayMulticast, class Delays>
 class Pipeline {
  public:
   using State = PipelineState;
 
-  // It takes two barriers for each of at most 16 stages.
+  // It takes two barriers for each stage.
   WARPGEMM_DEVICE Pipeline(arch::Mbarrier barriers, int stages, int cluster_size)
       : full_(barriers), empty_(barriers[stages]), stages_(stages), cluster_size_(cluster_size) {}
 
-  // By one warp. `reading_warps` of each block read any one stage.
-  WARPGEMM_DEVICE void init(int reading_warps) const {
+  // Producer warp: initialises its own stages, each of which `reading_warps` of each block read. One lane does it all,
+  // since the instruction is uniform: a barrier for each lane compiles to a loop of 60 cycles a barrier.
+  WARPGEMM_DEVICE void init(int producer, int reading_warps) const {
     arch::by_one_lane([&] {
-      for (int stage = 0; stage < stages_; ++stage) {
+      for (int stage = Producers > 1 ? producer : 0; stage < stages_; stage += Producers) {
         full_[stage].init(1);
         empty_[stage].init(reading_warps * cluster_size_);
       }
@@ -46,9 +52,11 @@ class Pipeline {
 
   WARPGEMM_DEVICE void advance(State& at) const { at.advance(stages_); }
 
-  // Producer warp: waits for a stage to be empty. One lane then calls `load` with the barrier that counts its `bytes`.
-  // The whole warp runs the loop around this, so that its addresses stay in the uniform registers that TMA takes.
-  WARPGEMM_DEVICE void fill(State at, int bytes, auto load) const {
+  // Producer warp: if the stage is its own, waits for it to be empty. One lane then calls `load` with the barrier that
+  // counts its `bytes`. The whole warp runs the loop around this, so that its addresses stay in the uniform registers
+  // that TMA takes.
+  WARPGEMM_DEVICE void fill(int producer, State at, int bytes, auto load) const {
+    if (!owns(producer, at)) return;
     wait_empty(at);
     Delays::pause();
     arch::by_one_lane([&] {
@@ -57,25 +65,32 @@ class Pipeline {
     });
   }
 
-  // Producer, after its last load: keeps the block alive until other blocks' consumers have stopped arriving on its
-  // barriers.
-  WARPGEMM_DEVICE void drain(State at) const {
+  // Producer warp, after the last load: keeps the block alive until other blocks' consumers have stopped arriving on
+  // its barriers.
+  WARPGEMM_DEVICE void drain(int producer, State at) const {
     if (cluster_size_ == 1) return;
-    for (int i = 0; i < stages_; ++i, advance(at)) wait_empty(at);
+    for (int i = 0; i < stages_; ++i, advance(at)) {
+      if (owns(producer, at)) wait_empty(at);
+    }
   }
 
   // Consumer warp: waits for a stage's data.
   WARPGEMM_DEVICE void wait(State at) const { Delays::wait(full_[at.stage], at.parity); }
 
-  // Consumer warp: has finished reading a stage.
-  WARPGEMM_DEVICE void release(int stage) const {
+  // Consumer warp: has finished reading a stage. It tells each block of the cluster, without a branch: a low tile's
+  // k-tile is so short that one would show.
+  WARPGEMM_DEVICE void release(int stage, bool is_due = true) const {
     Delays::pause();
     const int lane = arch::lane_id();
-    if (lane < cluster_size_) cluster_size_ > 1 ? empty_[stage].arrive_in_block(lane) : empty_[stage].arrive();
-    __syncwarp();
+    const bool arrives = is_due && lane < cluster_size_;
+    MayMulticast ? empty_[stage].arrive_in_block(lane & (cluster_size_ - 1), arrives) : empty_[stage].arrive(arrives);
   }
 
  private:
+  static WARPGEMM_DEVICE bool owns(int producer, State at) {
+    return Producers == 1 || static_cast<unsigned>(at.stage) % Producers == static_cast<unsigned>(producer);
+  }
+
   // Waits for the previous phase, which a new barrier counts as complete.
   WARPGEMM_DEVICE void wait_empty(State at) const { Delays::wait(empty_[at.stage], at.parity ^ 1); }
 

@@ -19,6 +19,7 @@ struct PanelSlices {
   const CUtensorMap* maps;
   Position box;  // of the first panel, as TMA counts
   int offset_bytes, panels, ranks;
+  int panel_rows = kPanelLines;  // or half as many, with lines half as long: see OperandLayout
 
   // `tile` is the batch, first row and first k.
   static WARPGEMM_DEVICE Position box_of(Position tile, int line) {
@@ -30,9 +31,9 @@ struct PanelSlices {
   WARPGEMM_DEVICE void each_box(auto use) const {
 #pragma unroll
     for (int panel = 0; panel < MostPanels; ++panel) {
-      const int rows = panel / Maps * kPanelLines;
+      const int rows = panel / Maps * panel_rows;
       if (panel < panels)
-        use(offset_bytes + panel * kPanelBytes, maps[panel % Maps],
+        use(offset_bytes + panel * panel_rows * kLineBytes, maps[panel % Maps],
             Layout == Major::K ? box.moved(rows, 0) : box.moved(0, rows));
     }
   }
@@ -52,7 +53,7 @@ struct PanelSlices {
 // turn. With one, the k-tiles run through the K of a and b, and then through that of a2 and b2.
 template <Major MajorA, Major MajorB, int Panels, int Weights>
 class SwappedStageLoader {
-  using SlicesA = PanelSlices<MajorA, MajorA == Major::K ? 1 : 4>;  // K-major rows make one panel of any length
+  using SlicesA = PanelSlices<MajorA, MajorA == Major::K ? 1 : 7>;  // K-major rows make one panel of any length
   using SlicesB = PanelSlices<MajorB, Panels, Weights>;
 
   // The boxes that a block loads for one k-tile.
@@ -92,9 +93,10 @@ class SwappedStageLoader {
     if (segment_k_tiles_ == 0) return cudaSuccess;  // and the operands' addresses and strides may be anything
 
     for (int i = 0; i < 2; ++i) {
-      cudaError_t error = encode(a_[i], i == 0 ? problem.a : problem.a2, problem.a_extent(), MajorA, slice_lines_a_);
+      cudaError_t error =
+          encode(a_[i], i == 0 ? problem.a : problem.a2, problem.a_extent(), MajorA, slice_lines_a_, panel_rows_a());
       if (error == cudaSuccess)
-        error = encode(b_[i], i == 0 ? problem.b : problem.b2, problem.b_extent(), MajorB, slice_lines_b_);
+        error = encode(b_[i], i == 0 ? problem.b : problem.b2, problem.b_extent(), MajorB, slice_lines_b_, kPanelLines);
       if (error != cudaSuccess) return error;
     }
     return cudaSuccess;
@@ -127,12 +129,16 @@ class SwappedStageLoader {
   }
 
  private:
-  static cudaError_t encode(CUtensorMap& map, const Matrix& operand, Extent extent, Major major, int lines) {
+  static cudaError_t encode(CUtensorMap& map, const Matrix& operand, Extent extent, Major major, int lines,
+                            int panel_rows) {
     if (!operand) return cudaSuccess;
     if (major == Major::K) return arch::encode_tensor_map(map, operand, extent, {lines, kTileK});
-    return arch::encode_tensor_map(map, operand.transposed(), extent.transposed(), {lines, kPanelLines});
+    return arch::encode_tensor_map(map, operand.transposed(), extent.transposed(), {lines, panel_rows});
   }
 
+  WARPGEMM_HOST_DEVICE int panel_rows_a() const {
+    return MajorA == Major::K || shape.rows % kPanelLines == 0 ? kPanelLines : kPanelLines / 2;
+  }
   WARPGEMM_DEVICE int rank_m(int rank) const { return rank & (shape.cluster_m - 1); }
   WARPGEMM_DEVICE int segment(int k_tile) const { return Weights == 1 && k_tile >= segment_k_tiles_ ? 1 : 0; }
   WARPGEMM_DEVICE int first_k(int k_tile) const { return (k_tile - segment(k_tile) * segment_k_tiles_) * kTileK; }
@@ -141,9 +147,10 @@ class SwappedStageLoader {
     const int line = (rank >> rank_shift_) * slice_lines_a_;
     return {.maps = &a_[segment(k_tile)],
             .box = SlicesA::box_of({tile.batch, tile.row, first_k(k_tile)}, line),
-            .offset_bytes = Panels * kPanelBytes + line * kLineBytes,
-            .panels = MajorA == Major::K ? 1 : (shape.rows + kPanelLines - 1) >> 6,
-            .ranks = ranks_a_ << rank_m(rank)};
+            .offset_bytes = Panels * kPanelBytes + line * 2 * panel_rows_a(),
+            .panels = MajorA == Major::K ? 1 : shape.rows >> (panel_rows_a() == kPanelLines ? 6 : 5),
+            .ranks = ranks_a_ << rank_m(rank),
+            .panel_rows = panel_rows_a()};
   }
 
   // TMA is slow to fill in zeros, so a panel past B's edge is not loaded. Its results are never stored.

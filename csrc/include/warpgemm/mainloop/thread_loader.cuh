@@ -74,6 +74,7 @@ template <class Layout, int Threads>
 class WordLoader {
   static constexpr int kWarps = Threads / kWarpSize;
   static_assert(Layout::kMajor == Major::MN && Layout::kElementBytes == 2 && Layout::kLineElements == 2 * kWarpSize);
+  static_assert(kWarps % 8 == 0, "a thread's lines all have the same swizzle");
 
  public:
   WARPGEMM_DEVICE WordLoader(const Matrix& operand, Position tile, int rows, int k_extent)
@@ -84,13 +85,14 @@ class WordLoader {
 
   template <bool IsWhole>
   WARPGEMM_DEVICE void load_next(char* tile) {
-#pragma unroll 4
+    char* const to = tile + Layout::offset(row(), first_k());
+#pragma unroll
     for (int k = 0; k < Layout::kTileK; k += kWarps, from_ += pass_stride_) {
 #pragma unroll
       for (int rows = 0; rows < Layout::kRows; rows += Layout::kLineElements) {
         const int elements = IsWhole ? 2 : (k < k_left_ ? min(max(rows_left_ - rows, 0), 2) : 0);
-        arch::copy_word_async(tile + Layout::advance(Layout::offset(row(), first_k() + k), rows, 0),
-                              reinterpret_cast<const char*>(from_ + rows), 2 * elements);
+        arch::copy_word_async(to + Layout::unswizzled(rows, k), reinterpret_cast<const char*>(from_ + rows),
+                              2 * elements);
       }
     }
     k_left_ -= Layout::kTileK;

@@ -7,7 +7,7 @@
 namespace warpgemm::mainloop {
 
 // `Acc` is the shape of the block's accumulator, whose M runs along wgmma's 64 rows.
-template <Schedule How, class Acc>
+template <Schedule How, class Acc, int ProducerWarps>
 struct WarpRoles {
   using AccShape = Acc;
   static constexpr bool kIsPingPong = How == Schedule::PingPong;
@@ -20,10 +20,12 @@ struct WarpRoles {
   static constexpr int kWarpsWithRows = Acc::kM < 64 ? Acc::kM / 16 : kConsumerWarps;
   static constexpr int kWarpsReadingStage = kIsPingPong ? arch::kWarpgroupWarps : kConsumerWarps;
 
-  // A single consumer needs no more registers than it starts with, so its producer is one warp, and the next kernel's
-  // block can share the SM if shared memory allows. Otherwise the producer is a warpgroup that gives registers away.
+  // A single consumer needs no more registers than it starts with. Beside more, the producers are a whole warpgroup,
+  // which gives its registers away.
   static constexpr bool kMovesRegisters = kConsumers > 1;
-  static constexpr int kThreads = (kConsumerWarps + (kMovesRegisters ? arch::kWarpgroupWarps : 1)) * kWarpSize;
+  static constexpr int kProducerWarps = ProducerWarps;
+  static constexpr int kThreads =
+      (kConsumerWarps + (kMovesRegisters ? arch::kWarpgroupWarps : kProducerWarps)) * kWarpSize;
   static constexpr int kAccRegisters = kGroupRows * Acc::kN / arch::kWarpgroupSize;
   static constexpr bool kIsShortOfRegisters = kAccRegisters > 160;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : (kIsShortOfRegisters ? 24 : 40);

@@ -149,9 +149,8 @@ class CostModel {
 
   // What one block reads from L2 for a k-tile.
   [[nodiscard]] double bytes_of_a(const Kernel& kernel) const {
-    const bool is_misaligned = kernel.has_runtime_tile() && kernel.major_a == Major::MN && kernel.tile_m % 64 != 0;
-    const double rows =
-        is_misaligned ? rates_.misaligned_panel * round_up(kernel.tile_m, 64) : std::min(kernel.tile_m, problem_.m);
+    const bool has_half_lines = kernel.major_a == Major::MN && kernel.tile_m % 64 != 0;
+    const double rows = std::min(kernel.tile_m, problem_.m) * (has_half_lines ? rates_.half_lines : 1);
     return rows * kernel.tile_k * size_of(kernel.type) / kernel.cluster_n;
   }
   static double bytes_of_b(const Kernel& kernel) {

@@ -61,7 +61,7 @@ inline std::array<Position, 2> promising_cuts(const Problem& problem, const Epil
 // the host's time for the further plans, and an operand that is copied would be copied twice.
 inline Launches choose_launches(const Problem& problem, const EpilogueSummary& epilogue, const Machine& machine,
                                 const Request& request = {}) {
-  constexpr double kLeastGain = 1.03, kFewestCycles = 40000;
+  constexpr double kLeastGain = 1.06, kFewestCycles = 40000;
   const Plan whole = choose(problem, epilogue, machine, request);
   Launches best{.first = whole};
   if (whole.kernel == nullptr || whole.kernel->loop != MainLoop::Hopper || whole.cycles < kFewestCycles) return best;

@@ -14,12 +14,12 @@ struct Rates {
   double cluster = 525;               // more for a cluster that multicasts
   double idle_launch = 504;           // less where half of the SMs stay idle, so that the next launch can start there
   double runtime_tile = 197;          // more for a kernel whose tile is chosen at launch
-  double shortest_k_tile = 255;       // however small the tile
+  double shortest_k_tile = 200;       // however small the tile
   double shortest_deep_k_tile = 320;  // for twice the K
-  double runtime_k_tile = 40.6;       // more for each k-tile of a kernel whose tile is chosen at launch
+  double runtime_k_tile = 10;         // more for each k-tile of a kernel whose tile is chosen at launch
   double cluster_k_tile = 37.4;       // or of a cluster
   double load_latency = 1180;         // of a stage, which the other stages must cover
-  double multicast_latency = 975;     // more in a cluster, whose blocks wait for each other
+  double multicast_latency = 500;     // more in a cluster, whose blocks wait for each other
   double reading_a = 19.2;            // for each warpgroup's reading of A, and 128 bytes of K
   double reading_mn_major = 13.2;     // more there, if it is MN-major
   double sparse_metadata = 85;        // more there, for its metadata
@@ -32,7 +32,7 @@ struct Rates {
   double stored = 0.0911;         // for each accumulator element of a tile
   double activated = 0.0926;      // for each output
   double moved = 0.122;           // for each output, and each further matrix that the epilogue reads or writes
-  double transposed_tile = 2630;  // `tile`, `stored` and `moved` with the tokens along wgmma's N
+  double transposed_tile = 1200;  // `tile`, `stored` and `moved` with the tokens along wgmma's N
   double transposed_stored = 0.0474;
   double transposed_moved = 0.203;
   double cluster_split = 337;                // for each block of a cluster split-K
@@ -49,7 +49,7 @@ struct Rates {
 
   // Factors.
   double neighbours = 9.27;              // the number of consecutive blocks whose requests can merge
-  double misaligned_panel = 1.62;        // on the bytes of an MN-major tile that starts within a cache line
+  double half_lines = 1.2;               // on the bytes of an MN-major tile whose lines have 64 bytes
   double drift = 0.0694;                 // L2's loss each time that the waves double, as neighbours fall out of step
   double sparse_drift = 0.103;           // the same for a sparse product
   double edge_waves = 3.24;              // on the share of a block's tiles that lie at an edge
@@ -100,7 +100,7 @@ inline constexpr std::array kRateNames = {
     RateName{"l2_alone", &Rates::l2_alone},
     RateName{"memory", &Rates::memory},
     RateName{"neighbours", &Rates::neighbours},
-    RateName{"misaligned_panel", &Rates::misaligned_panel},
+    RateName{"half_lines", &Rates::half_lines},
     RateName{"drift", &Rates::drift},
     RateName{"sparse_drift", &Rates::sparse_drift},
     RateName{"edge_waves", &Rates::edge_waves},

@@ -12,8 +12,9 @@
 
 namespace warpgemm::plan {
 
-// Larger clusters leave SMs idle, and have not been measured to gain enough for that.
-inline constexpr auto kClusters = std::to_array<RuntimeTile>({{}, {.cluster_m = 2}, {.cluster_n = 2}});
+// Other clusters have not been measured to gain anything over these.
+inline constexpr auto kClusters =
+    std::to_array<RuntimeTile>({{}, {.cluster_m = 2}, {.cluster_n = 2}, {.cluster_m = 4}, {.cluster_n = 4}});
 
 // A wave takes as long as its tiles are high. So for each shape of cluster, and each of the few smallest numbers of
 // waves, it calls `use` with the lowest tile that covers the rows in that many. Before those comes the highest tile

@@ -43,7 +43,7 @@ inline L2Policy l2_policy(const Problem& problem, const Tiling& tiling, int sm_c
           problem.m <= 512 && (problem.batch == 1 || (problem.a.batch_stride == 0 && problem.b.batch_stride == 0)),
       // With PDL, blocks take SMs as they come free, which scatters neighbours. A long, full wave loses more by that
       // than it gains.
-      .uses_pdl = !is_one_wave || problem.m <= 128 || tiling.k_lines < 32 || 4 * tiling.cluster_tiles < 3 * sm_count,
+      .uses_pdl = !is_one_wave || problem.m <= 128 || tiling.k_lines < 48 || 6 * tiling.cluster_tiles < 5 * sm_count,
   };
 }
 

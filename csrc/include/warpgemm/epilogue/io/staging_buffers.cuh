@@ -81,9 +81,12 @@ class StoreBuffers {
   WARPGEMM_DEVICE StoreBuffers(Team team, arch::SharedAddress buffers) : team_(team), buffers_(buffers) {}
 
   WARPGEMM_DEVICE void store(const typename Team::Fragment& subtile, const CUtensorMap& to, Position at) {
-    // The oldest store must have read this buffer before it is rewritten. Only the lane that issued it really waits.
-    arch::wait_tma_stores_read<Buffers - 1>();
-    team_.sync();
+    // The oldest store must have read a buffer before it is rewritten. Only the lane that issued it really waits. A
+    // team of several warps waits for the next buffer instead, below, where it has a barrier anyway.
+    if constexpr (Team::kWarps == 1) {
+      arch::wait_tma_stores_read<Buffers - 1>();
+      team_.sync();
+    }
     const arch::SharedAddress from = buffers_ + slot_ * Buffer::kBytes;
     if (++slot_ == Buffers) slot_ = 0;
 #pragma unroll
@@ -96,6 +99,7 @@ class StoreBuffers {
       }
       arch::store_matrices<Team::kTransposes>(from + Team::block_offset(block), pairs);
     }
+    if constexpr (Team::kWarps > 1) arch::wait_tma_stores_read<Buffers - 2>();
     arch::fence_for_tma();
     team_.sync();
     Delays::pause();
