@@ -58,14 +58,12 @@ struct Swapped192         : SwappedConfig<Schedule::Cooperative, Shape<192, 192>
 struct Swapped128PingPong : SwappedConfig<Schedule::PingPong,    Shape<192, 128>, 64, 201, 3> {};
 struct SwappedBackward    : SwappedConfig<Schedule::PingPong,    Shape<160, 128>, 64, 161, 8> {};
 
-// For many waves and a long K, these move the least data for their products.
+// For many waves and a long K, this moves the least data for its products.
 struct Cooperative128x256Cluster2 : Cooperative<Shape<128, 256>, 4, 64, 2, Shape<2, 1>> {};
-struct Cooperative128x224Cluster2 : Cooperative<Shape<128, 224>, 4, 32, 6, Shape<2, 1>> {};
 
 // For many waves and a short K, or a costly epilogue. 128 x 192 is the most that one warpgroup's registers hold.
 struct PingPong128x192Cluster2 : PingPong<Shape<128, 192>, 5, 32, 3, Shape<2, 1>> {};
 struct PingPong128x128         : PingPong<Shape<128, 128>, 6, 64, 2> {};
-struct PingPong64x192          : PingPong<Shape< 64, 192>, 6, 64, 2> {};
 
 // For one wave, which one of these widths will fill. Without a cluster a kernel starts sooner, and can split K.
 struct Cooperative192x192 : Cooperative<Shape<192, 192>,  4, 32, 2> {};
@@ -78,9 +76,6 @@ struct Cooperative128x64  : Cooperative<Shape<128,  64>,  8, 64, 2> {};
 struct Cooperative64x128  : Cooperative<Shape< 64, 128>,  8, 64, 2> {};
 struct Cooperative64x96   : Cooperative<Shape< 64,  96>, 10, 32, 3> {};
 struct Cooperative64x64   : Cooperative<Shape< 64,  64>, 12, 32, 4> {};
-
-// For one wave of a narrow output, whose small tiles would be bound by L2 unless they multicast A.
-struct Cooperative64x96Cluster2 : Cooperative<Shape<64, 96, 2>, 5, 32, 3, Shape<1, 2>> {};
 
 // For few rows, where the time goes into streaming the weight. A k-tile takes 190 cycles however small it is, so
 // theirs have twice the K.

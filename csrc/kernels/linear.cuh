@@ -13,18 +13,17 @@ using Linear = epilogue::Linear<>;
 
 WARPGEMM_FAMILY(forward, fp16, bf16) {
   // x @ W.T
-  add_hopper<Half, kK, kK, Linear, Lean<Cooperative128x256Cluster2>, Lean<Cooperative128x224Cluster2>,
-             PingPong128x192Cluster2, PingPong128x128, Lean<Cooperative128x192>, Lean<Cooperative128x160>,
-             Cooperative128x96, Cooperative128x64, Lean<Cooperative64x96Cluster2>, Lean<Cooperative64x128>,
-             Lean<Cooperative64x96>, Cooperative64x64, Cooperative64x32, Cooperative16x32>(table);
+  add_hopper<Half, kK, kK, Linear, Lean<Cooperative128x256Cluster2>, PingPong128x192Cluster2, PingPong128x128,
+             Cooperative128x96, Cooperative128x64, Lean<Cooperative64x96>, Cooperative64x64, Cooperative64x32,
+             Cooperative16x32>(table);
   // The same for a transposed x, which is rare.
   add_hopper<Half, kMN, kK, Linear, Unactivated<Cooperative128x256Cluster2>, Unactivated<Cooperative64x128>>(table);
 }
 
 WARPGEMM_FAMILY(backward, fp16, bf16) {
   // dy @ W, and any product of two row-major matrices.
-  add_hopper<Half, kK, kMN, Linear, PingPong128x192Cluster2, PingPong128x128, Lean<PingPong64x192>, Cooperative128x64,
-             Cooperative64x128, Cooperative64x64, Cooperative64x32>(table);
+  add_hopper<Half, kK, kMN, Linear, PingPong128x192Cluster2, PingPong128x128, Cooperative128x64, Cooperative64x128,
+             Cooperative64x64, Cooperative64x32>(table);
   // dy.T @ x
   add_hopper<Half, kMN, kMN, Linear, Unactivated<Cooperative128x256Cluster2>, Unactivated<PingPong128x192Cluster2>,
              Unactivated<PingPong128x128>, Unactivated<Cooperative192x192>, Unactivated<Cooperative192x96>,

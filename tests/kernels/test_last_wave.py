@@ -1,6 +1,6 @@
 """Products whose last wave gets a launch of its own."""
 
-import itertools
+import math
 
 import pytest
 import torch
@@ -8,10 +8,11 @@ from support.kernel_runner import ACTIVATION_CODES, DTYPE_CODES
 from support.oracle import gpu_kernels, profiled
 
 import warpgemm as wg
+from benchmarks.shapes import draw
 from warpgemm import _C
 
 H100 = {"device": (90, 132, 227 * 1024), "build": [(90, False)]}
-SIZES = [(m, n, 4096) for m, n in itertools.product(range(296, 5000, 376), range(1088, 18000, 1216))]
+SIZES = [size for size in draw("middle_rows", 300, 1) + draw("many_rows", 600, 1) if math.prod(size) < 2e11]
 
 
 def reason(m, n, k, transposed=(False, False), **request):
@@ -31,7 +32,7 @@ def test_only_a_long_product_with_a_ragged_last_wave_is_cut():
     assert "second launch" not in reason(305, 16960, 256)
     assert "second launch" not in reason(4096, 4096, 4096)
     assert "second launch" not in reason(305, 16960, 3647)  # the operands are copied first
-    assert 0 < len(sizes_cut_along("rows")) + len(sizes_cut_along("columns")) < len(SIZES) / 2
+    assert all(0 < len(sizes_cut_along(side)) < len(SIZES) / 4 for side in ("rows", "columns"))
 
 
 def integers(*shape):
@@ -55,15 +56,16 @@ def test_each_operand_of_the_epilogue_follows_the_cut(side):
         assert len(gpu_kernels(events)) >= 2
         assert torch.equal(y, exact(x, w).bfloat16())
         want = (exact(x, w) + bias).relu() + residual
-        assert torch.equal(wg.linear(x, w, bias, residual, activation="relu"), want.bfloat16())
+        assert torch.equal(wg.linear(x, w, bias, activation="relu", residual=residual), want.bfloat16())
 
 
 @pytest.mark.gpu
 @pytest.mark.hopper
 def test_fused_products_are_exact_whether_or_not_they_are_cut():
     ops, relu, bf16 = torch.ops.warpgemm, ACTIVATION_CODES["relu"], DTYPE_CODES[torch.bfloat16]
-    weight_gradients = [size for side in ("rows", "columns") for size in sizes_cut_along(side, (True, True))[:4]]
-    for m, n, k in SIZES[::5] + weight_gradients:
+    layouts = (False, False), (False, True), (True, True)
+    cut = [size for side in ("rows", "columns") for layout in layouts for size in sizes_cut_along(side, layout)[:4]]
+    for m, n, k in cut + [(m, n // 128 * 64, k) for m, n, k in cut]:  # a gated tile has half the columns
         a, a2, b, b2, z = integers(m, k), integers(m, k), integers(n, k), integers(n, k), integers(m, n)
         a_t, b_t, b2_t = (tensor.T.contiguous().T for tensor in (a, b, b2))
         first, second = exact(a, b), exact(a, b2)

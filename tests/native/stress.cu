@@ -337,18 +337,19 @@ int main(int count, char** arguments) {
   // One kernel for each arrangement of roles, barriers and buffers.
   using Sparse = Packed<Packing::Sparse, BFloat16>;
   using Int8 = Packed<Packing::Int8, BFloat16>;
-  const int failures =
-      STRESS_SWAPPED(Swapped64, K, K, Linear<>) + STRESS_SWAPPED(Swapped128, MN, MN, Linear<>) +
-      STRESS_SWAPPED(Swapped128PingPong, K, K, Gated) + STRESS_SWAPPED(Swapped192, K, MN, Linear<>) +
-      STRESS_SWAPPED(SwappedBackward, K, MN, ActivationBackward<true>) +
-      STRESS(Cooperative128x256Cluster2, K, K, Linear<>) + STRESS(Backward128x192, K, MN, Linear<>) +
-      STRESS(PingPong128x128, MN, MN, Linear<>) + STRESS(Cooperative192x96, MN, MN, Linear<>) +
-      STRESS(Cooperative128x64, K, K, Linear<>) + STRESS(Cooperative16x32, K, K, Linear<>) +
-      STRESS(PingPong128x128, K, K, Gated) + STRESS(Cooperative64x64, K, K, Gated) +
-      STRESS(Backward128x128, K, MN, ActivationBackward<false>) +
-      STRESS(Cooperative64x64, K, MN, ActivationBackward<true>) +
-      STRESS(Sparse256x128Cluster4, K, K, Linear<>, Sparse) + STRESS(Sparse256x128Cluster2, K, K, Linear<>, Sparse) +
-      STRESS(Packed128x128, K, K, Linear<>, Sparse) + STRESS(Packed64x128, K, K, WeightScaled, Int8) +
-      STRESS(PingPong64x192, K, K, Linear<>, BFloat16, true) + STRESS(Cooperative64x64, K, K, Linear<>, BFloat16, true);
+  const int failures = STRESS_SWAPPED(Swapped64, K, K, Linear<>) + STRESS_SWAPPED(Swapped128, MN, MN, Linear<>) +
+                       STRESS_SWAPPED(Swapped128PingPong, K, K, Gated) + STRESS_SWAPPED(Swapped192, K, MN, Linear<>) +
+                       STRESS_SWAPPED(SwappedBackward, K, MN, ActivationBackward<true>) +
+                       STRESS(Cooperative128x256Cluster2, K, K, Linear<>) + STRESS(Backward128x192, K, MN, Linear<>) +
+                       STRESS(PingPong128x128, MN, MN, Linear<>) + STRESS(Cooperative192x96, MN, MN, Linear<>) +
+                       STRESS(Cooperative128x64, K, K, Linear<>) + STRESS(Cooperative16x32, K, K, Linear<>) +
+                       STRESS(PingPong128x128, K, K, Gated) + STRESS(Cooperative64x64, K, K, Gated) +
+                       STRESS(Backward128x128, K, MN, ActivationBackward<false>) +
+                       STRESS(Cooperative64x64, K, MN, ActivationBackward<true>) +
+                       STRESS(Sparse256x128Cluster4, K, K, Linear<>, Sparse) +
+                       STRESS(Sparse256x128Cluster2, K, K, Linear<>, Sparse) +
+                       STRESS(Packed128x128, K, K, Linear<>, Sparse) + STRESS(Packed64x128, K, K, WeightScaled, Int8) +
+                       STRESS(PingPong128x128, K, K, Linear<>, BFloat16, true) +
+                       STRESS(Cooperative64x64, K, K, Linear<>, BFloat16, true);
   return failures == 0 ? 0 : 1;
 }

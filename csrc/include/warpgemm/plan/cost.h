@@ -62,7 +62,7 @@ class CostModel {
     const int usable = std::max(arch::sms_in_clusters(sms_, kernel.cluster_size()), 1);
     const double waves = std::ceil(static_cast<double>(blocks) / usable);
 
-    const double loop = k_tiles * k_tile(kernel, split, blocks, waves);
+    const double loop = k_tiles * k_tile(kernel, split, blocks, waves) * power_factor(kernel);
     const double ending = epilogue(kernel);
     const double paid_waves = waves - (rates_.spare_power * (waves - filled));
     // Ping-pong hides each epilogue but the last, the better the shorter it is beside the loop. But each of the
@@ -72,8 +72,10 @@ class CostModel {
         std::max((paid_waves * loop) + ((waves - 1) * shown) + ending, ((waves * (loop + ending)) + ending) / 2);
     const double computing = kernel.schedule == Schedule::PingPong ? alternating : paid_waves * (loop + ending);
     const double streaming = bytes_ / (rates_.memory * sms_) * (1 + (rates_.half_idle * ((waves / filled) - 1))) *
-                             (1 + (rates_.cluster_split_memory * (split.cluster - 1)));
-    return start(kernel, blocks) + longer(computing, streaming) + (rates_.overlap * std::min(computing, streaming)) +
+                             (1 + (rates_.cluster_split_memory * (split.cluster - 1))) *
+                             (kernel.major_b == Major::MN && kernel.tile_n < 64 ? rates_.half_lines_memory : 1);
+    const double overlap = waves > 1 ? rates_.overlap : rates_.one_wave_overlap;
+    return start(kernel) + longer(computing, streaming) + (overlap * std::min(computing, streaming)) +
            reduction(kernel, split);
   }
 
@@ -118,10 +120,10 @@ class CostModel {
     return kMultistageLaunchCycles + (std::max(multiplying, 1.3 * bytes_ / rates_.memory) / sms_);
   }
 
-  [[nodiscard]] double start(const Kernel& kernel, std::int64_t blocks) const {
+  [[nodiscard]] double start(const Kernel& kernel) const {
     if (kernel.loop == MainLoop::Multistage) return kMultistageLaunchCycles;
     return rates_.launch + (kernel.cluster_size() > 1 ? rates_.cluster : 0) +
-           (kernel.has_runtime_tile() ? rates_.runtime_tile : 0) - (2 * blocks <= sms_ ? rates_.idle_launch : 0);
+           (kernel.has_runtime_tile() ? rates_.runtime_tile : 0);
   }
 
   [[nodiscard]] double k_tile(const Kernel& kernel, SplitK split, std::int64_t blocks, double waves) const {
@@ -139,28 +141,41 @@ class CostModel {
     const bool multicasts = kernel.cluster_size() > 1;
     const double usual =
         std::max(multiplying(kernel), k_lines(kernel) > 1 ? rates_.shortest_deep_k_tile : rates_.shortest_k_tile);
-    const double computing = usual + edge_delay(kernel, usual, waves) + (multicasts ? rates_.cluster_k_tile : 0) +
-                             (kernel.has_runtime_tile() ? rates_.runtime_k_tile : 0);
+    const double computing =
+        usual + edge_delay(kernel, usual, waves) + (kernel.has_runtime_tile() ? rates_.runtime_k_tile : 0);
     const double drift_rate = kernel.packing == Packing::Sparse ? rates_.sparse_drift : rates_.drift;
     const double drift = multicasts ? 1 : 1 + (drift_rate * std::log2(waves));
-    const double waiting = (rates_.load_latency + (multicasts ? rates_.multicast_latency : 0)) / (kernel.stages - 1);
-    return overlapped(computing, overlapped(drift * fetching(kernel, split, blocks), waiting));
+    const double latency = rates_.load_latency + (multicasts ? rates_.multicast_latency / kernel.cluster_size() : 0);
+    const double requesting = (bytes_of_a(kernel) + bytes_of_b(kernel)) / rates_.tma;
+    return overlapped(overlapped(computing, latency / (kernel.stages - 1)),
+                      overlapped(drift * fetching(kernel, split, blocks), requesting));
+  }
+
+  // A long product runs at the GPU's power limit, where the energy that multicast saves becomes clock speed.
+  [[nodiscard]] double power_factor(const Kernel& kernel) const {
+    constexpr double kProductsToReachLimit = 5e10;
+    const double share = std::min(1.0 * problem_.m * problem_.n * problem_.k / kProductsToReachLimit, 1.0);
+    return kernel.cluster_size() == 1 ? 1 + (share * rates_.power_without_multicast) : 1;
   }
 
   // What one block reads from L2 for a k-tile.
   [[nodiscard]] double bytes_of_a(const Kernel& kernel) const {
-    const bool has_half_lines = kernel.major_a == Major::MN && kernel.tile_m % 64 != 0;
-    const double rows = std::min(kernel.tile_m, problem_.m) * (has_half_lines ? rates_.half_lines : 1);
+    const double rows = std::min(kernel.tile_m, problem_.m) * line_factor(kernel.major_a, kernel.tile_m);
     return rows * kernel.tile_k * size_of(kernel.type) / kernel.cluster_n;
   }
-  static double bytes_of_b(const Kernel& kernel) {
-    return share_of_bytes(kernel.packing) * kernel.tile_n * kernel.tile_k * size_of(kernel.type) / kernel.cluster_m;
+  [[nodiscard]] double bytes_of_b(const Kernel& kernel) const {
+    const double rows = share_of_bytes(kernel.packing) * kernel.tile_n * line_factor(kernel.major_b, kernel.tile_n);
+    return rows * kernel.tile_k * size_of(kernel.type) / kernel.cluster_m;
+  }
+  [[nodiscard]] double line_factor(Major major, int rows) const {
+    return major == Major::MN && rows % 64 != 0 ? rates_.half_lines : 1;
   }
 
   // L2 merges the requests of neighbouring blocks. Those run down a raster group and share B, and then across it and
   // share A.
   [[nodiscard]] double fetching(const Kernel& kernel, SplitK split, std::int64_t blocks) const {
-    const double busy = std::min(static_cast<double>(blocks) / sms_, 1.0);
+    // Idle SMs leave the others only a part of their bandwidth.
+    const double busy = std::sqrt(std::min(static_cast<double>(blocks) / sms_, 1.0));
     const double a = busy * bytes_of_a(kernel), b = busy * bytes_of_b(kernel);
     // Neighbours share nothing in a cluster split-K. They also fall out of step when only some of them sum rows.
     const bool sums_rows = problem_.row_sums && kernel.sums_rows;
@@ -179,8 +194,8 @@ class CostModel {
     return (a / rates_.l2_a) + (b / rates_.l2_b) + (((a / across) + (b / down)) / rates_.l2_distinct);
   }
 
-  // A k-tile's fragments. Each pays for reading wgmma's A, and some for work in registers, which a single
-  // consumer cannot hide behind another's products.
+  // A k-tile's fragments. Some pay for work in registers, which a single consumer cannot hide behind another's
+  // products.
   [[nodiscard]] double multiplying(const Kernel& kernel) const {
     const int columns = kernel.swaps_operands ? kernel.tile_m : kernel.tile_n;
     double more = std::array{0.0, rates_.sparse_metadata, rates_.unpacking_int8, rates_.unpacking_int4}.at(
@@ -188,8 +203,6 @@ class CostModel {
     if (kernel.type == DataType::Float8E4M3 || kernel.type == DataType::Float8E5M2)
       more = columns * rates_.fp8_promotion;
     if (fragments(kernel) == 1) more *= rates_.single_consumer;
-    more += rates_.reading_a;
-    if ((kernel.swaps_operands ? kernel.major_b : kernel.major_a) == Major::MN) more += rates_.reading_mn_major;
     return fragments(kernel) * ((64.0 * columns * kernel.tile_k / kernel.rate) + (k_lines(kernel) * more));
   }
 
