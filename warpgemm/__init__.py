@@ -5,6 +5,7 @@ from warpgemm._convert.conversion import convert, revert
 from warpgemm._convert.report import report
 from warpgemm._linear.functional import explain, gemm, linear
 from warpgemm._linear.modules import FusedLinear, Linear
+from warpgemm._loss.functional import linear_cross_entropy, linear_log_probs
 from warpgemm._mlp.functional import gated_linear, gated_mlp, mlp
 from warpgemm._mlp.modules import MLP, GatedMLP
 from warpgemm._packed.modules import QuantizedLinear, SparseLinear
@@ -37,6 +38,8 @@ __all__ = [
     "include_dir",
     "leave_sms_free",
     "linear",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "mlp",
     "prune",
     "quantize_rows",

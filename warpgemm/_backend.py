@@ -14,6 +14,7 @@ from torch import fx
 
 from warpgemm._convert.fusion.canonical import are_equal, example, layer, mark_layers, shape_of
 from warpgemm._convert.fusion.patterns import Fusion, Rewriter
+from warpgemm._loss.pattern import fuse_losses
 from warpgemm._runtime import modes, native
 from warpgemm._runtime.recomputation import has_memory_budget
 
@@ -78,6 +79,7 @@ def rewrite(module: fx.GraphModule) -> None:
     for inner in module.modules():
         if isinstance(inner, fx.GraphModule):
             mark_layers(inner.graph)
+            fuse_losses(inner.graph)
             _OpRewriter().rewrite(inner.graph)
             inner.recompile()
 

@@ -1,4 +1,4 @@
-"""The classes that `convert` moves blocks and `Conv1D` layers to, and how their instances are pickled.
+"""The classes that `convert` moves blocks, `Conv1D` layers and language models to, and how their instances are pickled.
 
 A pickle holds the original class and the instance's own state, and nothing of the fusion, which is found anew on
 loading. It names `warpgemm._converted.blank`, so that function stays here, and accepts every earlier version.
@@ -13,6 +13,7 @@ from warpgemm._convert.fusion.methods import Method
 from warpgemm._convert.fusion.programs import fused_methods
 from warpgemm._convert.subclasses import original_class, own_class, replacement, subclass
 from warpgemm._linear.functional import is_exporting_to_onnx, linear
+from warpgemm._loss.models import deferring_logits, fuses_loss
 from warpgemm._mlp.layers import is_conv1d
 from warpgemm._runtime import modes
 from warpgemm._runtime.parity import costs_speed
@@ -41,17 +42,27 @@ def _reduce(self: nn.Module, protocol: int) -> str | tuple[Any, ...]:
 
 
 def _converted_class(original: type, force: bool, methods: tuple[Method, ...], **functions: object) -> type:
-    key = (original, force, methods)
+    key = (original, force, methods, *functions)
     if (known := _classes.get(key)) is None:
         members = {"__reduce_ex__": _reduce, "_warpgemm_methods": methods, "_warpgemm_force": force, **functions}
         known = _classes[key] = subclass(original, members)
     return known
 
 
+def _replacements(methods: tuple[Method, ...]) -> dict[str, Any]:
+    return {method.name: replacement(method.function, method.run) for method in methods}
+
+
 def block_class(methods: tuple[Method, ...]) -> type:
     """With those methods fused."""
-    functions = {method.name: replacement(method.function, method.run) for method in methods}
-    return _converted_class(methods[0].original, methods[0].force, methods, **functions)
+    return _converted_class(methods[0].original, methods[0].force, methods, **_replacements(methods))
+
+
+def language_model_class(original: Any, force: bool, methods: tuple[Method, ...]) -> type:  # noqa: ANN401
+    """With its loss fused, and any such methods too."""
+    functions = _replacements(methods)
+    functions["forward"] = replacement(original.forward, deferring_logits(functions.get("forward", original.forward)))
+    return _converted_class(original, force, methods, **functions, _warpgemm_defers_logits=True)
 
 
 def conv1d_class(original: Any, force: bool) -> type:  # noqa: ANN401
@@ -83,7 +94,11 @@ def blank(version: int, original: type[nn.Module], force: bool) -> nn.Module:
         self.__setstate__(state)
         if is_conv1d(self):
             self.__class__ = conv1d_class(original, force)
-        elif all(map(vars, self.modules())) and (methods := fused_methods(self, force)[0]):
+            return
+        methods = fused_methods(self, force)[0] if all(map(vars, self.modules())) else ()
+        if fuses_loss(self):
+            self.__class__ = language_model_class(original, force, methods)
+        elif methods:
             self.__class__ = block_class(methods)
 
     module: nn.Module = object.__new__(subclass(original, {"__setstate__": set_state}))

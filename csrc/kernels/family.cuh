@@ -94,9 +94,10 @@ void add_swapped(auto& table) {
 
 // `rate` is roughly the multiply-adds a cycle that one SM of an H100 reaches. Unless the family `has_other_layouts`,
 // operands of other layouts are copied to this kernel's.
-template <class Policy, class Config, class Epilogue, Major MajorA = kK, Major MajorB = kK>
-void add_multistage(auto& table, int rate, bool has_other_layouts = false) {
-  using Kernel = kernel::SingleTileMultistageKernel<Config, Policy, MajorA, MajorB, Epilogue>;
+template <class Kernel>
+plan::Kernel describe_multistage(int rate, bool has_other_layouts = false) {
+  using Policy = typename Kernel::Mainloop::Policy;
+  using Config = typename Kernel::Mainloop::Config;
   constexpr std::array kInstructionOfClass = {"fma", "mma.sync", "wmma", "mma.sp"};
   plan::Kernel description = describe<Kernel>();
   description.loop = plan::MainLoop::Multistage;
@@ -108,7 +109,13 @@ void add_multistage(auto& table, int rate, bool has_other_layouts = false) {
   description.takes_transposed_copies = !has_other_layouts;
   description.stages = Config::kStages;
   description.rate = rate;
-  table.template add<Kernel>(description);
+  return description;
+}
+
+template <class Policy, class Config, class Epilogue, Major MajorA = kK, Major MajorB = kK>
+void add_multistage(auto& table, int rate, bool has_other_layouts = false) {
+  using Kernel = kernel::SingleTileMultistageKernel<Config, Policy, MajorA, MajorB, Epilogue>;
+  table.template add<Kernel>(describe_multistage<Kernel>(rate, has_other_layouts));
 }
 
 template <class Element, int M = 16, int K = 16, class Distance = Shape<1, 1>>

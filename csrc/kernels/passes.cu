@@ -2,6 +2,8 @@
 #include "kernels/passes.h"
 #include "warpgemm/epilogue/activation_backward.h"
 #include "warpgemm/epilogue/gated.h"
+#include "warpgemm/epilogue/logits.h"
+#include "warpgemm/pass/loss.cuh"
 #include "warpgemm/pass/bias_activation_backward.cuh"
 #include "warpgemm/pass/epilogue.cuh"
 #include "warpgemm/pass/quantize.cuh"
@@ -40,11 +42,20 @@ cudaError_t quantize(const pass::RowQuantization& args, const Queue& queue) {
   return pass::QuantizeKernel<Element, 512>::launch(args, queue);
 }
 
+template <template <class> class Kernel>
+cudaError_t launch_for_half(DataType type, const typename Kernel<Float16>::Params& args, const Queue& queue) {
+  const Grid grid = Kernel<Float16>::grid(args);
+  return type == DataType::Float16 ? kernel::launch<Kernel<Float16>>(args, grid, queue)
+                                   : kernel::launch<Kernel<BFloat16>>(args, grid, queue);
+}
+
 // Whether the pass of this epilogue reads its accumulator already rounded to the type of the results.
 template <class Epilogue>
 constexpr bool kReadsRounded = false;
 template <bool IsGated>
 constexpr bool kReadsRounded<epilogue::ActivationBackward<IsGated>> = true;
+template <>
+constexpr bool kReadsRounded<epilogue::Rescale> = true;
 
 }  // namespace
 
@@ -58,6 +69,7 @@ cudaError_t launch(const pass::StoredAccumulator& acc, const Epilogue& epilogue,
 
 template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::Store&, DataType, const Queue&);
 template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::Linear<>&, DataType, const Queue&);
+template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::Rescale&, DataType, const Queue&);
 template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::Gated&, DataType, const Queue&);
 template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::ActivationBackward<false>&, DataType,
                             const Queue&);
@@ -87,6 +99,22 @@ cudaError_t launch(const pass::RowQuantization& args, const Queue& queue) {
     case DataType::BFloat16: return quantize<BFloat16>(args, queue);
     default: return quantize<float>(args, queue);
   }
+}
+
+cudaError_t launch(const pass::GatherTokens& args, const Queue& queue) {
+  return launch_for_half<pass::GatherTokensKernel>(args.x.type, args, queue);
+}
+
+cudaError_t launch(const pass::CombineRuns& args, const Queue& queue) {
+  return kernel::launch<pass::CombineRunsKernel>(args, pass::CombineRunsKernel::grid(args), queue);
+}
+
+cudaError_t launch(const pass::ScatterInputGradient& args, const Queue& queue) {
+  return launch_for_half<pass::ScatterInputGradientKernel>(args.grad_x.type, args, queue);
+}
+
+cudaError_t launch(const pass::AddTargetRows& args, const Queue& queue) {
+  return launch_for_half<pass::AddTargetRowsKernel>(args.x.type, args, queue);
 }
 
 cudaError_t realign(const Matrix& from, const Matrix& to, Extent extent, const Queue& queue) {

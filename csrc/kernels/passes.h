@@ -5,6 +5,7 @@
 
 #include "warpgemm/kernel/queue.h"
 #include "warpgemm/pass/arguments.h"
+#include "warpgemm/pass/loss_arguments.h"
 
 namespace warpgemm::kernels {
 
@@ -15,6 +16,12 @@ cudaError_t launch(const pass::StoredAccumulator& acc, const Epilogue& epilogue,
 
 cudaError_t launch(const pass::Unpacking& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::RowQuantization& args, const kernel::Queue& queue);
+
+// These take 16-bit elements.
+cudaError_t launch(const pass::GatherTokens& args, const kernel::Queue& queue);
+cudaError_t launch(const pass::CombineRuns& args, const kernel::Queue& queue);
+cudaError_t launch(const pass::ScatterInputGradient& args, const kernel::Queue& queue);
+cudaError_t launch(const pass::AddTargetRows& args, const kernel::Queue& queue);
 
 // `scratch` holds scratch_bytes(args).
 std::int64_t scratch_bytes(const pass::BiasActivationBackward& args);

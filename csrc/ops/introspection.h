@@ -16,6 +16,7 @@ namespace warpgemm::ops {
 // Python derives from these the op's FLOP formula, and what activation checkpointing takes it for.
 struct ProductArguments {
   const char *a, *b, *bias = nullptr;
+  const char* only_if = nullptr;  // a flag without which the op leaves this product out
 };
 
 std::map<std::string, std::vector<ProductArguments>>& products_of_ops();

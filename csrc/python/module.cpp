@@ -112,7 +112,7 @@ void force(std::optional<std::size_t> index, int cluster_splits, int workspace_s
 py::list products() {
   py::list all;
   for (const auto& [op, own] : products_of_ops()) {
-    for (const auto& [a, b, bias] : own) all.append(py::make_tuple(op, a, b, bias));
+    for (const auto& [a, b, bias, only_if] : own) all.append(py::make_tuple(op, a, b, bias, only_if));
   }
   return all;
 }

@@ -88,6 +88,7 @@ void bind_table(py::module_& module) {
       .def_readonly("can_split_in_workspace", &Kernel::can_split_in_workspace)
       .def_readonly("sums_rows", &Kernel::sums_rows)
       .def_readonly("loads_unaligned", &Kernel::loads_unaligned)
+      .def_readonly("has_limits", &Kernel::has_limits)
       .def_readonly("loads_words", &Kernel::loads_words)
       .def("runs_on",
            [](const Kernel& kernel, int capability, int shared_bytes) {

@@ -17,8 +17,9 @@ from warpgemm._convert.fusion.programs import fused_methods
 from warpgemm._convert.packing import orient_adapter, pack, packed_weights, packer_for, unpack
 from warpgemm._convert.subclasses import original_class, without
 from warpgemm._convert.wrappers import autocasts_of, execution_device, set_class
-from warpgemm._converted import block_class, conv1d_class, methods_of
+from warpgemm._converted import block_class, conv1d_class, language_model_class, methods_of
 from warpgemm._linear.modules import FusedLinear, Linear
+from warpgemm._loss import models
 from warpgemm._mlp.layers import base_of, is_conv1d
 from warpgemm._packed.modules import PackedLinear
 from warpgemm._runtime.parity import is_at_parity, product_dtype
@@ -38,6 +39,11 @@ def is_converted_linear(module: nn.Module) -> bool:
     return isinstance(module, Linear) and "_only_where_level" in vars(module)
 
 
+def _is_wrapped(module: nn.Module) -> bool:
+    """Whether it was converted, and has since been moved to another library's class on top of ours."""
+    return original_class(module) not in (type(module), type(module).__base__)
+
+
 def _new_classes(model: nn.Module, filter: Filter | None, force: bool) -> dict[nn.Module, type]:
     names = {module: name for name, module in model.named_modules()}
     answers: dict[nn.Module, bool] = {}
@@ -52,8 +58,8 @@ def _new_classes(model: nn.Module, filter: Filter | None, force: bool) -> dict[n
         if type(module) in (nn.Linear, Linear):
             if is_chosen(module):
                 classes[module] = Linear
-        elif original_class(module) not in (type(module), type(module).__base__):
-            continue  # converted, and since wrapped in another library's class
+        elif _is_wrapped(module):
+            continue
         elif is_conv1d(module):
             if is_chosen(module):
                 classes[module] = conv1d_class(original_class(module), force)
@@ -64,6 +70,18 @@ def _new_classes(model: nn.Module, filter: Filter | None, force: bool) -> dict[n
         elif methods_of(module) and is_chosen(module):
             classes[module] = original_class(module)  # it has changed since, and fuses nothing any more
     return classes
+
+
+def _language_models(model: nn.Module, fuse_loss: bool) -> list[nn.Module]:
+    """Those whose loss is to be fused. One whose loss is fused stays so."""
+    if not fuse_loss:
+        return list(filter(models.fuses_loss, model.modules()))
+    if found := models.language_models(model):
+        return found
+    raise ValueError(
+        f"warpgemm.convert: fuse_loss needs one of transformers' language models, with an output layer and a `labels` "
+        f"argument, but {type(model).__name__} holds none. Call warpgemm.linear_cross_entropy in its code instead"
+    )
 
 
 def _why_nothing_changes(model: nn.Module, layers: list[nn.Module], force: bool) -> str | None:
@@ -96,6 +114,7 @@ def convert(
     *,
     filter: Filter | None = None,
     force: bool = False,
+    fuse_loss: bool = False,
     quantize: str | None = None,
     sparse: bool = False,
     group_size: int = 128,
@@ -111,6 +130,8 @@ def convert(
         filter: Called with each layer and block, and its name. A layer is converted if it returns true; a block is
             fused if it does so for the block and for its layers.
         force: Use our ops for every dtype and device, even where they are not measured to be as fast as PyTorch's.
+        fuse_loss: When one of transformers' language models gets `labels`, computes its loss without the logits. Those
+            in its output are then computed when they are first read. The filter and `force` do not apply to this.
         quantize: Makes each chosen layer a `QuantizedLinear` of this scheme. Tied weights and adapters stay dense.
         sparse: Makes each a `SparseLinear`, and raises if its weight is not already 2:4 sparse.
         group_size: For "int4_weight", the columns that share a scale and a zero point.
@@ -120,9 +141,15 @@ def convert(
         raise TypeError(f"warpgemm.convert: filter must be a function of (module, name), not {type(filter).__name__}")
     packer = packer_for(quantize, sparse, group_size)
     classes = _new_classes(model, filter, bool(force))
+    language_models = _language_models(model, bool(fuse_loss))
+    for module in language_models:
+        if _is_wrapped(module):
+            continue
+        methods = getattr(classes.get(module, type(module)), "_warpgemm_methods", ())
+        classes[module] = language_model_class(original_class(module), bool(force), methods)
     layers = [module for module, kind in classes.items() if kind is Linear or is_conv1d(module)]
     weights = packed_weights(model, layers, packer) if packer else {}
-    if not weights and (reason := _why_nothing_changes(model, layers, bool(force))):
+    if not weights and not fuse_loss and (reason := _why_nothing_changes(model, layers, bool(force))):
         warnings.warn(f"warpgemm.convert will change nothing: {reason}.", stacklevel=2)
     has_16_bits = bool(weights) and any(parameter.itemsize == 2 for parameter in model.parameters())
     for module, kind in classes.items():
@@ -132,6 +159,8 @@ def convert(
             set_class(module, kind)
             if kind is Linear:
                 vars(module)["_only_where_level"] = not force
+            elif module in language_models:
+                vars(module)[models.MARK] = True
     invariance.note_conversion(model)
     return model
 
@@ -144,6 +173,7 @@ def revert(model: Model) -> Model:
     check_model(model, "revert")
     for module in model.modules():
         unpack(module)
+        vars(module).pop(models.MARK, None)
         kind, original = type(module), original_class(module)
         if is_converted_linear(module):
             del vars(module)["_only_where_level"]

@@ -18,7 +18,8 @@ from warpgemm._convert.report_text import Line, table
 from warpgemm._convert.wrappers import autocasts_of, calls_its_classes_forward, execution_device
 from warpgemm._converted import is_forced, methods_of
 from warpgemm._linear.functional import explain
-from warpgemm._linear.modules import FusedLinear
+from warpgemm._linear.modules import FusedLinear, Linear
+from warpgemm._loss import models
 from warpgemm._mlp.layers import base_of, has_adapters, has_global_hooks, is_conv1d, is_layer, is_plain, is_unhooked
 from warpgemm._mlp.modules import MLP, GatedMLP
 from warpgemm._packed.modules import PackedLinear, QuantizedLinear
@@ -31,6 +32,7 @@ _FUSED, _CONVERTED, _LEFT = "fused", "converted", "left"
 _FAST_PATH = "in eval mode PyTorch's fast path multiplies instead, unless gradients are recorded"
 _LARGE_SHARE = 0.01  # of the weights, from which one that we do not serve gets a line
 _MOST_FORMULAS = 4
+_LARGE_VOCABULARY = 4096  # from which the logits are a model's largest activation
 
 
 def _is_plain_when_gathered(layer: Any, _expected: None = None) -> bool:
@@ -111,6 +113,7 @@ class _Survey:
             if isinstance(adapter := getattr(module, name, None), nn.Module)
             for inner in adapter.modules()
         }
+        self._language_models = models.language_models(model)
         is_packed = any(isinstance(module, PackedLinear) for module in model.modules())
         self._dense = reasons_to_stay_dense(model) if is_packed else {}
 
@@ -163,6 +166,8 @@ class _Survey:
             else:
                 self._describe_weights(module, label)
                 self._describe_block(module, label, device, is_under_fsdp)
+                if module in self._language_models:
+                    self._describe_loss(module, f"(the loss of {name})" if name else "(the loss)", device, is_under_fsdp)
             for child_name, child in module.named_children():
                 self._visit(child, f"{name}.{child_name}" if name else child_name, device, is_under_fsdp)
 
@@ -208,6 +213,26 @@ class _Survey:
         elif _might_be_block(module):
             methods, reason = fused_methods(module, force=False)
             self.lines.append(Line(name, _LEFT, f"{coverage.NOT_CHOSEN} or a layer of it" if methods else reason))
+
+    def _describe_loss(self, model: Any, name: str, device: torch.device | None, is_under_fsdp: bool) -> None:
+        layer = model.get_output_embeddings()
+        obstacle = None if is_under_fsdp and type(layer) is Linear and is_unhooked(layer) else models.layer_obstacle(layer)
+        if not models.fuses_loss(model):
+            if not obstacle and layer.out_features >= _LARGE_VOCABULARY:
+                advice = "in training, convert with fuse_loss=True, which saves their memory and the passes over them"
+                self.lines.append(Line(name, _LEFT, f"it holds {layer.out_features} logits a token; {advice}"))
+        elif obstacle:
+            self.lines.append(Line(name, _LEFT, f"for now, since {obstacle}"))
+        elif not calls_its_classes_forward(model):
+            self.lines.append(Line(name, _LEFT, "for now, since it has a forward of its own, which does not call ours"))
+        elif model in models.unfused_losses:
+            self.lines.append(Line(name, _LEFT, f"for now, since its latest call {models.unfused_losses[model]}"))
+        else:
+            detail = "the output layer and cross entropy, in calls with labels that are not themselves compiled"
+            place, dtype = self._place(layer, device)
+            if place.type == "cuda" and dtype.itemsize > 2:
+                detail += f"; in {dtype}, PyTorch's kernels take the softmax, a chunk of tokens at a time"
+            self.lines.append(Line(name, _FUSED, detail))
 
     def _note_fusion(
         self, name: str, detail: str, layers: list[nn.Module], members: list[nn.Module], device: torch.device | None

@@ -14,7 +14,8 @@ from warpgemm._runtime.native import PRODUCTS, Product
 
 
 def _flops(products: Sequence[Product], *shapes: Any, **_: object) -> int:  # noqa: ANN401
-    return sum(2 * math.prod(shapes[one.a]) * shapes[one.b][-2] for one in products if shapes[one.b] is not None)
+    made = [one for one in products if shapes[one.b] is not None and (one.only_if is None or shapes[one.only_if])]
+    return sum(2 * math.prod(shapes[one.a]) * shapes[one.b][-2] for one in made)
 
 
 for _op, _products in PRODUCTS.items():

@@ -50,14 +50,16 @@ class Product(NamedTuple):
     a: int  # [..., K]
     b: int  # [..., N, K]; if that is None in a call, there is no product
     bias: int | None
+    only_if: int | None  # a flag without which the op leaves this product out
 
 
 def _products_by_op() -> dict[Any, list[Product]]:
     products = defaultdict(list)
-    for name, a, b, bias in _products():
+    for name, a, b, *optional in _products():
         op = getattr(torch.ops.warpgemm, name.removeprefix("warpgemm::")).default
         names = [argument.name for argument in op._schema.arguments]
-        products[op].append(Product(names.index(a), names.index(b), names.index(bias) if bias else None))
+        bias, only_if = (names.index(one) if one else None for one in optional)
+        products[op].append(Product(names.index(a), names.index(b), bias, only_if))
     return dict(products)
 
 

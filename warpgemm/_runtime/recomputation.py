@@ -43,7 +43,7 @@ def _counting_as_products(policy: Callable[..., Any]) -> Callable[..., Any]:
         own = policy(context, op, *args, **kwargs)
         if own in _SAVING:
             return own
-        operands = [(args[a], args[b], None if bias is None else args[bias]) for a, b, bias in PRODUCTS[op]]
+        operands = [(args[a], args[b], None if bias is None else args[bias]) for a, b, bias, _ in PRODUCTS[op]]
         answers = [policy(context, *_as_aten(a, b, bias)) for a, b, bias in operands if b is not None]
         return next((answer for answer in answers if answer in _SAVING), own)
 

@@ -44,6 +44,12 @@ plan::Machine describe_machine(c10::DeviceIndex index) {
   return machine;
 }
 
+// The loss has several products with limits. Forcing a kernel of one of them leaves the others to the planner.
+bool is_for_another_product(const plan::Kernel& kernel, const Problem& problem, const plan::EpilogueSummary& epilogue) {
+  return kernel.has_limits && problem.has_limits() &&
+         (kernel.epilogue != epilogue.name || kernel.major_a != plan::Access::of(problem.a, problem.a_extent()).major);
+}
+
 }  // namespace
 
 void force_kernel(std::optional<std::size_t> index, SplitK split, RuntimeTile tile) {
@@ -100,7 +106,8 @@ kernel::Queue Gpu::queue() const {
 
 plan::Launches Gpu::plan(const Problem& problem, const plan::EpilogueSummary& epilogue, plan::Request request,
                          bool has_alternative) const {
-  const Forced only = forced.load(std::memory_order_relaxed);
+  Forced only = forced.load(std::memory_order_relaxed);
+  if (only.index >= 0 && is_for_another_product(machine_.kernels[only.index], problem, epilogue)) only = {};
   request = with_pytorch_settings(request, problem.a.type);
   const auto checked = [&](const plan::Launches& chosen, const plan::Machine& machine) {
     const plan::Plan& first = chosen.first;

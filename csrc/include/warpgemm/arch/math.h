@@ -17,6 +17,15 @@ WARPGEMM_HOST_DEVICE float exp2(float x) {
 #endif
 }
 
+WARPGEMM_HOST_DEVICE float log2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::log2(x);
+#endif
+}
+
 WARPGEMM_HOST_DEVICE float reciprocal(float x) {
 #ifdef __CUDA_ARCH__
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -25,7 +25,13 @@ struct Problem {
   Matrix metadata;
   int group = 0;
 
+  // Optional, in device memory, for sizes that the host does not know. Tiles from row `*row_limit` on are skipped, and
+  // K ends at `*k_limit`, which is a multiple of kLimitStep.
+  const int *row_limit = nullptr, *k_limit = nullptr;
+  static constexpr int kLimitStep = 128;
+
   bool operator==(const Problem&) const = default;
+  [[nodiscard]] bool has_limits() const { return row_limit != nullptr || k_limit != nullptr; }
   [[nodiscard]] WARPGEMM_HOST_DEVICE int k_segments() const { return a2 ? 2 : 1; }
   [[nodiscard]] int k_tiles(int tile_k) const { return k_segments() * ceil_div(k, tile_k); }
   [[nodiscard]] Extent a_extent() const { return {batch, m, k}; }

@@ -74,6 +74,7 @@ inline constexpr int kReducedColumns = 64;
 
 // An output of m x ceil(n / kReducedColumns) partial results, which the caller combines. They do not depend on the
 // kernel's tile, so that a row gets the same bits in any batch. `Reduce` has a `kIdentity` and an `operator()`.
+// It may name a struct `Partial` of up to three accumulators, made from one value, whose `result()` is what is stored.
 template <Name Tag, class Reduce>
 struct RowReduction : Operand<OperandKind::RowReduction, Tag, Precision::Accumulator> {
   using Function = Reduce;
@@ -137,6 +138,8 @@ struct Defaults {
   static constexpr InputOrder kInputOrder = InputOrder::ByOperand;
   // Whether the Hopper kernel is built without the direct accesses that serve unless `can_use_tma`.
   static constexpr bool kRequiresTma = false;
+  // Whether its outputs' rows have room up to a whole vector, which TMA then fills.
+  static constexpr bool kHasPaddedRows = false;
 };
 
 template <class Type>
@@ -147,7 +150,7 @@ concept Epilogue = std::derived_from<Type, Defaults> && std::is_trivially_copyab
 // Whether TMA can move all the epilogue's tiles: it takes 16-bit rows that consist of whole, aligned vectors.
 template <Epilogue AnyEpilogue>
 bool can_use_tma(const AnyEpilogue& epilogue, Extent output, DataType result_type) {
-  bool can = size_of(result_type) == 2 && std::int64_t{output.columns} * 2 % kVectorBytes == 0;
+  bool can = size_of(result_type) == 2 && (AnyEpilogue::kHasPaddedRows || std::int64_t{output.columns} * 2 % kVectorBytes == 0);
   AnyEpilogue::Operands::for_each(epilogue, [&]<class Type>(const Type& operand) {
     if (!operand) {
       can = can && (Type::kKind != OperandKind::TileInput || AnyEpilogue::kInputOrder == InputOrder::ByOperand);

@@ -23,6 +23,15 @@ struct Subtile {
 
   WARPGEMM_DEVICE auto& operator[](int i) const { return fragment.values[i]; }
 
+  // Whether any of its columns is in the output. A branch on this also keeps ptxas from interleaving the subtiles of a
+  // long step, for which a large accumulator leaves no registers.
+  WARPGEMM_DEVICE bool is_inside() const { return io.is_inside(index); }
+
+  // Value i lies in the Problem's column `first_column() + column_offset(i)`. An epilogue that asks must not be cut by
+  // plan/last_wave.h.
+  WARPGEMM_DEVICE int first_column() const { return io.first_column(index); }
+  static WARPGEMM_DEVICE constexpr int column_offset(int i) { return Fragment::column(0, i); }
+
   // Replaces each value by `function(value)`.
   WARPGEMM_DEVICE void transform(auto function) const {
 #pragma unroll

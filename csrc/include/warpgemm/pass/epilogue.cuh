@@ -37,10 +37,7 @@ struct VectorIo {
 
   WARPGEMM_DEVICE void write(const auto& operand, int /*index*/, const Fragment& fragment) const {
     epilogue::with_stored_type<Element>(operand, [&]<class Stored>(Stored*) {
-      Vector<Stored> vector;
-#pragma unroll
-      for (int i = 0; i < kVectorElements; ++i) assign(vector.elements[i], fragment.values[i]);
-      vector.store(operand, at, columns);
+      Vector<Stored>::rounded(fragment.values).store(operand, at, columns);
     });
   }
 };

@@ -28,6 +28,14 @@ struct alignas(sizeof(Element) == 1 ? kVectorElements : kVectorBytes) Vector {
     return vector;
   }
 
+  template <class Acc>
+  static WARPGEMM_DEVICE Vector rounded(const Acc (&values)[kVectorElements]) {
+    Vector vector;
+#pragma unroll
+    for (int i = 0; i < kVectorElements; ++i) assign(vector.elements[i], values[i]);
+    return vector;
+  }
+
   // Whether the vector there lies inside the row, and can be moved in wide accesses.
   static WARPGEMM_DEVICE bool is_whole(const Matrix& matrix, Position at, int columns) {
     return matrix.column_stride == 1 && at.column + kVectorElements <= columns &&

@@ -46,6 +46,8 @@ class PlanCache {
     for (Matrix* matrix : {&problem.a, &problem.b, &problem.a2, &problem.b2, &problem.row_sums, &problem.metadata}) {
       if (*matrix) matrix->data = &stand_in.at(std::bit_cast<std::uintptr_t>(matrix->data) % kVectorBytes);
     }
+    static const int kLimit = 0;
+    for (const int** limit : {&problem.row_limit, &problem.k_limit}) *limit = *limit != nullptr ? &kLimit : nullptr;
     return problem;
   }
 

@@ -28,6 +28,7 @@ inline std::string kernel_name(const Kernel& kernel) {
          << (kernel.schedule == Schedule::PingPong ? "_pingpong" : "_cooperative")
          << (kernel.has_runtime_tile() ? "_swapped" : "");
   }
+  if (kernel.has_limits) text << "_limited";
   if (kernel.loads_words) text << "_words";
   if (kernel.packing != Packing::None) {
     text << '_' << name_of(kernel.packing);

@@ -65,7 +65,7 @@ inline Launches choose_launches(const Problem& problem, const EpilogueSummary& e
   const Plan whole = choose(problem, epilogue, machine, request);
   Launches best{.first = whole};
   if (whole.kernel == nullptr || whole.kernel->loop != MainLoop::Hopper || whole.cycles < kFewestCycles) return best;
-  if (problem.batch != 1 || problem.packing != Packing::None || request.split_k) return best;
+  if (problem.batch != 1 || problem.packing != Packing::None || problem.has_limits() || request.split_k) return best;
   if (std::ranges::find(whole.realigns, true) != whole.realigns.end()) return best;
 
   for (const Position cut : promising_cuts(problem, epilogue, machine, request, whole)) {

@@ -169,6 +169,7 @@ bool each_plan(const Problem& problem, const EpilogueSummary& epilogue, const Ma
   for (const Kernel& kernel : machine.kernels) {
     if (kernel.type != problem.a.type || kernel.results != epilogue.results) continue;
     if (kernel.packing != problem.packing || kernel.epilogue != epilogue.name) continue;
+    if (kernel.has_limits != problem.has_limits()) continue;
     if (kernel.is_lean && !(epilogue.can_use_tma && contains(kernel.activations, epilogue.activation))) continue;
     if (!access[0].suits(kernel, kernel.major_a) || !access[1].suits(kernel, kernel.major_b)) continue;
     if (!satisfies(kernel, request, device)) continue;

@@ -68,6 +68,8 @@ class Persistent {
   WARPGEMM_DEVICE bool has(Work work) const { return work < params_.raster.count(); }
   WARPGEMM_DEVICE KRange k_range(Work /*work*/) const { return k_range_; }
 
+  WARPGEMM_DEVICE Position cluster_origin(Work work) const { return params_.raster[work]; }
+
   // The block's tile may lie wholly outside the output. It then multiplies zeros and stores nothing, but still loads
   // its share of the multicast operand for the others.
   WARPGEMM_DEVICE Position origin(Work work) const {

@@ -38,6 +38,7 @@ class SingleTile {
   WARPGEMM_DEVICE Work next(Work /*work*/) const { return false; }
   WARPGEMM_DEVICE bool has(Work work) const { return work; }
   WARPGEMM_DEVICE Position origin(Work /*work*/) const { return origin_; }
+  WARPGEMM_DEVICE Position cluster_origin(Work work) const { return origin(work); }
 
   WARPGEMM_DEVICE KRange k_range(Work /*work*/) const {
     const KRange all{0, params_.k_tiles};

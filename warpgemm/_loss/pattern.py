@@ -1,0 +1,137 @@
+"""Finds this run in Dynamo's graph, where no logits have a user outside it, and computes its loss without them:
+
+layer -> [scale, cap, cast, slice or reshape]* -> [transpose] -> cross_entropy
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from warpgemm._convert.fusion.canonical import are_equal, example, layer, shape_of
+from warpgemm._convert.fusion.formulas import is_in_place, operation
+from warpgemm._convert.fusion.patterns import has_no_effect, nodes_between
+from warpgemm._loss.formula import Scaling, parse_cross_entropy
+from warpgemm._runtime import modes
+
+# ruff: noqa: ANN401 - a node's arguments may be anything
+
+_COPIES = ("float", "double", "half", "bfloat16", "to", "contiguous", "clone")
+_RESHAPES = ("view", "reshape", "flatten", "squeeze", "unsqueeze")
+
+
+def _traced(value: Any) -> Any:
+    return value.meta.get("example_value") if isinstance(value, fx.Node) else value
+
+
+def _number(value: Any) -> Any:
+    """Under `dynamic=True` a Python number is a symbol. `float` adds a guard on it."""
+    traced = _traced(value)
+    return float(traced) if isinstance(traced, (torch.SymFloat, torch.SymInt)) and traced.node.has_hint() else value
+
+
+def _is_layer(node: fx.Node) -> bool:
+    """As the backend marks one, or as a converted layer calls our op."""
+    if node.target is not torch.ops.warpgemm.linear.default:
+        return node.target is layer
+    _, weight, bias, *others = node.args
+    options = [*others, *(node.kwargs.get(name) for name in ("activation", "out_dtype", "op_class"))]
+    is_row = bias is None or are_equal(shape_of(bias), example(node).shape[-1:])
+    return example(weight).dim() == 2 and is_row and all(option is None for option in options)
+
+
+def _only_asks_sizes(user: fx.Node) -> bool:
+    return operation(user) in ("size", "dim", "numel") or (operation(user) == "getattr" and user.args[1] == "shape")
+
+
+def _run_before(loss: fx.Node, logits: Any) -> list[fx.Node] | None:
+    """From the layer on. Each node is the first argument of the next, which is the only one to read its values."""
+    run = [loss]
+    while shape_of(logits) is not None and all(user is run[0] or _only_asks_sizes(user) for user in logits.users):
+        run.insert(0, logits)
+        if _is_layer(logits):
+            return run[:-1]
+        operands = [one for one in logits.args[:2] if example(one) is not None]
+        logits = operands[0] if operands and operation(logits) == "mul" else next(iter(logits.args), None)
+    return None
+
+
+def _leaves_operands_alone(node: fx.Node) -> bool:
+    """Whether the layer's product may move past it. It may change labels in place, but no floats and no mode."""
+    if is_in_place(node) or operation(node) == "setitem":
+        return isinstance(changed := _traced(node.args[0]), Tensor) and not changed.is_floating_point()
+    is_function = bool(operation(node)) and "out" not in node.kwargs and isinstance(_traced(node), Tensor)
+    return is_function or has_no_effect(node)
+
+
+def _indexes_only_rows(index: Any, dimensions: int) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    if not all(part is Ellipsis or isinstance(part, slice) or type(part) is int for part in parts):
+        return False
+    return parts[-1:] == (slice(None),) or (Ellipsis not in parts and len(parts) < dimensions)
+
+
+def _moves_words_to_the_middle(node: fx.Node) -> bool:
+    """`F.cross_entropy` takes [batch, words, tokens] too."""
+    if node.kwargs or example(node).dim() != 3:
+        return False
+    sides = [side % 3 if isinstance(side, int) else None for side in _traced_sides(node)]
+    return (operation(node), sides) in [("transpose", [1, 2]), ("transpose", [2, 1]), ("permute", [0, 2, 1])]
+
+
+def _traced_sides(node: fx.Node) -> Any:
+    return node.args[1] if len(node.args) == 2 and isinstance(node.args[1], (list, tuple)) else node.args[1:]
+
+
+def _steps(run: list[fx.Node]) -> tuple[Scaling, list[Any]] | None:
+    """What the nodes after the layer do: the scaling, and the indices that select rows."""
+    scaling: Scaling | None = Scaling()
+    indices, is_reshaped = [], False
+    for before, node in zip(run, run[1:], strict=False):
+        name, source, result = operation(node), example(before), example(node)
+        if name in _COPIES and result.device == source.device:
+            continue
+        if name in _RESHAPES and result.dtype == source.dtype and are_equal(result.shape[-1:], source.shape[-1:]):
+            is_reshaped = True
+        elif name == "getitem" and not is_reshaped and _indexes_only_rows(node.args[1], source.dim()):
+            indices.append(node.args[1])
+        elif node.kwargs or not scaling:
+            return None
+        else:
+            scaling = scaling.after(name, *(_number(one) for one in node.args[:2] if one is not before))
+    return scaling and (scaling, indices)
+
+
+def _fuse(loss: fx.Node) -> None:
+    if not (parsed := parse_cross_entropy(loss.args, loss.kwargs)) or not (run := _run_before(loss, parsed[0])):
+        return
+    _, target, keywords = parsed
+    is_transposed = _moves_words_to_the_middle(run[-1])
+    if getattr(_traced(target), "dtype", None) != torch.long or not (is_transposed or example(run[-1]).dim() == 2):
+        return
+    steps = _steps(run[:-1] if is_transposed else run)
+    if not steps or not all(node in run or _leaves_operands_alone(node) for node in nodes_between(run[0], loss)):
+        return
+
+    (scaling, indices), (x, weight, bias), graph = steps, run[0].args[:3], loss.graph
+    keywords |= {"label_smoothing": _number(keywords["label_smoothing"]), **scaling.keywords(), **modes.keywords}
+    with graph.inserting_before(loss):
+        for index in indices:
+            x = graph.call_method("__getitem__", (x, index))
+        rows = graph.call_method("reshape", (x, -1, graph.call_method("size", (weight, 1))))
+        operands = rows, weight, graph.call_method("flatten", (target,)), bias
+        fused = graph.call_function(torch.ops.warpgemm.linear_cross_entropy.default, operands, keywords)
+        if keywords["reduction"] == "none":
+            fused = graph.call_method("view_as", (fused, target))
+        fused = graph.call_method("to", (fused, example(loss).dtype))
+    loss.replace_all_uses_with(fused, propagate_meta=True)
+    for node in [loss, *reversed(run)]:  # any that is asked for its sizes stays, until the compiler drops its values
+        if not node.users:
+            graph.erase_node(node)
+
+
+def fuse_losses(graph: fx.Graph) -> None:
+    """In place, after `mark_layers`."""
+    for node in graph.find_nodes(op="call_function", target=F.cross_entropy):
+        _fuse(node)
