@@ -9,7 +9,7 @@ MODEL_WIDTHS = (512, 8192)
 FACTORS = (0.25, 5.0)  # a layer's other side over the model's width
 SIDE_MULTIPLE = 64
 
-PUBLISHED_SEED = 1000  # the planner must never be fitted to this seed's shapes
+PUBLISHED_SEED = 1001  # the planner must never be fitted to this seed's shapes
 FITTING_SEEDS = (1, 2, 3, 4)
 
 

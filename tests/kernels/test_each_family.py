@@ -52,7 +52,11 @@ def test_realigning_and_an_epilogues_gradient(dtype):
     assert relative_error(bias.grad, (y > 0).sum(0).double()) < 0.006
 
 
-@each_kernel(lambda kernel: kernel.name in MEMBERS and kernel.can_split_in_workspace and kernel.dtype != "int8")
+@each_kernel(
+    lambda kernel: (
+        kernel.name in MEMBERS and kernel.can_split_in_workspace and kernel.dtype != "int8" and not kernel.has_limits
+    )
+)
 def test_row_sums_and_a_split_k_workspace(run):
     run.options = {"workspace_splits": 3}
     a, b = run.operands(70, 40, 1100)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import guards, packed_runner
+from support import guards, loss, packed_runner
 from support.kernel_runner import DENSE_KINDS, kernel_params, kind_of
 from support.oracle import gpu_kernels, profiled
 from support.table import check_kernel
@@ -11,7 +11,7 @@ from warpgemm import _C
 
 
 def test_each_kind_of_kernel_has_tests_that_force_every_one():
-    assert {kind_of(kernel) for kernel in _C._kernels()} == {*DENSE_KINDS, *packed_runner.KINDS}
+    assert {kind_of(kernel) for kernel in _C._kernels()} == {*DENSE_KINDS, *packed_runner.KINDS, *loss.KINDS}
 
 
 @pytest.mark.gpu
@@ -21,7 +21,9 @@ def test_the_profiler_sees_each_instance_launch_a_kernel_of_its_own():
         for index in range(len(_C._kernels())):
             check_kernel(index)
     products = [name for name in gpu_kernels(events) if "warpgemm::mainloop::" in name or "DotProductKernel" in name]
-    assert len(set(products)) == len(products) == len(_C._kernels())
+    assert len(set(products)) == len(_C._kernels())
+    dense = [name for name in products if "Limited<" not in name]  # a loss runs several products
+    assert len(set(dense)) == len(dense)
 
 
 def damage_from_kernel(index):

@@ -1,6 +1,6 @@
 """One product on any kernel of the table, of whatever kind, against float64."""
 
-from support import packed_runner
+from support import loss, packed_runner
 from support.kernel_runner import Runner, kind_of
 from warpgemm import _C
 
@@ -8,6 +8,9 @@ from warpgemm import _C
 def check_kernel(index, is_aligned=True, split=1):
     """Three tiles each way with ragged edges, and enough of K to go round the stages."""
     kernel = _C._kernels()[index]
+    if kernel.has_limits:
+        loss.check_kernel(index, is_aligned)
+        return
     rows, columns, depth = (max(size, 16) for size in kernel.tile)
     m, n, k = 3 * rows - 1, 3 * columns - (8 if is_aligned else 1), (kernel.stages + 2) * depth - 16
     if kind_of(kernel) in packed_runner.KINDS:

@@ -167,7 +167,9 @@ class _Survey:
                 self._describe_weights(module, label)
                 self._describe_block(module, label, device, is_under_fsdp)
                 if module in self._language_models:
-                    self._describe_loss(module, f"(the loss of {name})" if name else "(the loss)", device, is_under_fsdp)
+                    self._describe_loss(
+                        module, f"(the loss of {name})" if name else "(the loss)", device, is_under_fsdp
+                    )
             for child_name, child in module.named_children():
                 self._visit(child, f"{name}.{child_name}" if name else child_name, device, is_under_fsdp)
 
@@ -216,7 +218,9 @@ class _Survey:
 
     def _describe_loss(self, model: Any, name: str, device: torch.device | None, is_under_fsdp: bool) -> None:
         layer = model.get_output_embeddings()
-        obstacle = None if is_under_fsdp and type(layer) is Linear and is_unhooked(layer) else models.layer_obstacle(layer)
+        obstacle = (
+            None if is_under_fsdp and type(layer) is Linear and is_unhooked(layer) else models.layer_obstacle(layer)
+        )
         if not models.fuses_loss(model):
             if not obstacle and layer.out_features >= _LARGE_VOCABULARY:
                 advice = "in training, convert with fuse_loss=True, which saves their memory and the passes over them"

@@ -120,7 +120,9 @@ class OutputLayerCall(TorchDispatchMode):
     def defer(self, value: _Value, like: Tensor, recipe: _Recipe, operands: tuple[Any, ...]) -> Tensor:
         """A tensor with the layout of `like` that stands for the value."""
         self._values.add(value)
-        self._versions += [(one, one._version) for one in operands if isinstance(one, Tensor) and not one.is_inference()]
+        self._versions += [
+            (one, one._version) for one in operands if isinstance(one, Tensor) and not one.is_inference()
+        ]
         tensor: DeferredLogits = Tensor._make_wrapper_subclass(
             DeferredLogits, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=self._x.device
         )

@@ -54,7 +54,9 @@ def _is_traced() -> bool:
 def _why_unfused(calls: list[OutputLayerCall]) -> str | None:
     if reader := next((call.reader for call in calls if call.reader), None):
         return f"read the logits, in {reader}"
-    return None if any(call.has_fused for call in calls) else "did not give its output layer's result to F.cross_entropy"
+    return (
+        None if any(call.has_fused for call in calls) else "did not give its output layer's result to F.cross_entropy"
+    )
 
 
 def deferring_logits(forward: Callable[..., Any]) -> Run:

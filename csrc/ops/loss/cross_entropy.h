@@ -1,8 +1,8 @@
 // The op `_cross_entropy`: a summed or averaged loss together with its gradients, in three products.
 //
-// The logits' gradient is exp(logit - log_sum), and log_sum is not known until a row is complete. So the epilogue stores
-// exp(logit - shift) for a shift near it, and the missing factor, one number a token, goes to x's gradient after its
-// product, and to x before the weight's. No pass ever reads the logits. This needs the range of bf16.
+// The logits' gradient is exp(logit - log_sum), and log_sum is not known until a row is complete. So the epilogue
+// stores exp(logit - shift) for a shift near it, and the missing factor, one number a token, goes to x's gradient after
+// its product, and to x before the weight's. No pass ever reads the logits. This needs the range of bf16.
 #pragma once
 
 #include "ops/loss/statistics.h"
@@ -74,7 +74,8 @@ struct CrossEntropy {
     const Tensor is_counted = head.target != head.ignore_index;
     if (!wanted.any()) return std::tuple_cat(std::tuple(reduced(own, is_counted)), head.empty_gradients(wanted));
     const Tensor gradient = formula.gradients(own, head.weight.sym_size(0)) * token_weights(is_counted).unsqueeze(-1);
-    const LogitStatisticsBackward backward{.head = head, .statistics = own, .grad_statistics = gradient, .wanted = wanted};
+    const LogitStatisticsBackward backward{
+        .head = head, .statistics = own, .grad_statistics = gradient, .wanted = wanted};
     return std::tuple_cat(std::tuple(reduced(own, is_counted)), dispatch<LogitStatisticsBackward>(backward));
   }
 
@@ -135,7 +136,9 @@ class ChunkedCrossEntropy {
     return (2 * (words_ + width)) + std::max((smooths_ ? 12 : 8) * sorted_.runs(), 4 * width);
   }
 
-  [[nodiscard]] Tensor factor(const TokenChunk& chunk, Factor which) const { return chunk.own(factors_).select(1, which); }
+  [[nodiscard]] Tensor factor(const TokenChunk& chunk, Factor which) const {
+    return chunk.own(factors_).select(1, which);
+  }
 
   // Returns the shift. The target's logit serves as that, unless its loss is vast. Then the product runs again with
   // that token's log_sum; otherwise its limit is zero, and the second launch ends at once.
@@ -147,7 +150,8 @@ class ChunkedCrossEntropy {
       epilogue.shift = column_of(shift);
       return epilogue;
     };
-    const Tensor guess = statistic(statistics, kTargetLogit).where(chunk.own(sorted_.is_counted()), -epilogue::kMaskedLogit);
+    const Tensor guess =
+        statistic(statistics, kTargetLogit).where(chunk.own(sorted_.is_counted()), -epilogue::kMaskedLogit);
     sorted_.reduce_logits(chunk, x, chunk.limit, epilogue_with(guess), statistics, smooths_);
 
     const Tensor is_too_low = log_odds_against(statistics) > kLargestExponent;
@@ -178,16 +182,15 @@ class ChunkedCrossEntropy {
     // Every token that counts has the same `of_all`, and a chunk that has any begins with one.
     const Tensor of_all =
         smooths_ ? (x.sum(0, /*keepdim=*/false, at::kFloat) * factor(chunk, kOfAll)[0]).to(x.scalar_type()) : Tensor();
-    sorted_.gpu().launch_pass(pass::StoredAccumulator{.extent = extent_of(x), .first = matrix_of(x)},
-                              epilogue::Rescale{.factor = column_of(factor(chunk, kOfExponentials)), .output = matrix_of(x)},
-                              data_type(x.scalar_type()));
-    // A chunk of ignored tokens would only copy the total onto itself.
-    const bool may_be_skipped = chunk.first > 0 && total.is_same(weight_total_);
+    sorted_.gpu().launch_pass(
+        pass::StoredAccumulator{.extent = extent_of(x), .first = matrix_of(x)},
+        epilogue::Rescale{.factor = column_of(factor(chunk, kOfExponentials)), .output = matrix_of(x)},
+        data_type(x.scalar_type()));
     sorted_.multiply(exponentials.t(), x.t(),
                      epilogue::Linear<>{.bias = matrix_of(of_all),
                                         .c = chunk.first > 0 ? matrix_of(weight_total_) : Matrix(),
                                         .output = matrix_of(total)},
-                     may_be_skipped ? chunk.limit.sign() * words_ : Tensor(), chunk.limit);
+                     {}, chunk.limit);
   }
 
   const CrossEntropy& op_;

@@ -63,7 +63,8 @@ struct CrossEntropyFormula {
       of_others = of_others + more * of_others;
     }
     const Tensor zeros = of_others.new_zeros_symint(of_others.sym_sizes());
-    return at::stack({of_target, of_others, zeros, label_smoothing > 0 ? (zeros - label_smoothing) / words : zeros}, -1);
+    return at::stack({of_target, of_others, zeros, label_smoothing > 0 ? (zeros - label_smoothing) / words : zeros},
+                     -1);
   }
 };
 

@@ -13,8 +13,8 @@ struct SavedHead {
   static void save(const Head& head, variable_list others, AutogradContext& context) {
     others.insert(others.begin(), {head.x, head.weight, head.bias, head.target});
     context.save_for_backward(std::move(others));
-    context.saved_data["codes"] = std::vector<std::int64_t>{head.ignore_index, code_of(head.request.arch),
-                                                            head.request.batch_invariant ? 1 : 0};
+    context.saved_data["codes"] =
+        std::vector<std::int64_t>{head.ignore_index, code_of(head.request.arch), head.request.batch_invariant ? 1 : 0};
     context.saved_data["scale"] = head.scale;
     context.saved_data["softcap"] = head.softcap;
     save_presence(std::array{&head.x, &head.weight, &head.bias}, context);
@@ -55,8 +55,11 @@ struct StatisticsFunction : Function<StatisticsFunction> {
 
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
     const SavedHead saved(*context);
-    const auto [x, weight, bias] = dispatch<LogitStatisticsBackward>(LogitStatisticsBackward{
-        .head = saved.head, .statistics = saved.tensors.back(), .grad_statistics = grad_outputs[0], .wanted = saved.wanted});
+    const auto [x, weight, bias] =
+        dispatch<LogitStatisticsBackward>(LogitStatisticsBackward{.head = saved.head,
+                                                                  .statistics = saved.tensors.back(),
+                                                                  .grad_statistics = grad_outputs[0],
+                                                                  .wanted = saved.wanted});
     const std::array all{x, weight, bias};
     return saved.gradients([&](std::size_t input) { return all.at(input); });
   }
@@ -88,7 +91,8 @@ struct CrossEntropyFunction : Function<CrossEntropyFunction> {
       std::ranges::copy(std::array{of_x, of_weight, of_bias}, &saved.tensors[SavedHead::kTensors]);
     }
     return saved.gradients([&](std::size_t input) {
-      return dispatch<Rescale>(Rescale{.values = saved.tensors[SavedHead::kTensors + input], .factor = grad_outputs[0]});
+      return dispatch<Rescale>(
+          Rescale{.values = saved.tensors[SavedHead::kTensors + input], .factor = grad_outputs[0]});
     });
   }
 };
@@ -99,7 +103,8 @@ inline Tensor LogitStatistics::autograd() const {
 }
 
 inline LossAndGradients CrossEntropy::autograd() const {
-  if (wanted.any() || any_has_tangent(tensors()) || !any_needs_gradient(tensors())) return differentiate_reference(*this);
+  if (wanted.any() || any_has_tangent(tensors()) || !any_needs_gradient(tensors()))
+    return differentiate_reference(*this);
   return std::tuple_cat(std::tuple(CrossEntropyFunction::apply(head.x, head.weight, if_defined(head.bias), *this)),
                         head.empty_gradients(wanted));
 }

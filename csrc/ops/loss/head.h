@@ -8,7 +8,7 @@
 
 namespace warpgemm::ops {
 
-#define WARPGEMM_HEAD_ARGUMENTS                                                                            \
+#define WARPGEMM_HEAD_ARGUMENTS                                                                           \
   "(Tensor x, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float scale, float softcap, " \
   "int arch, bool batch_invariant"
 
@@ -23,7 +23,8 @@ struct Wanted {
   [[nodiscard]] auto encode() const { return std::tuple(x, weight, bias); }
 };
 
-// Its logits are scale * (x @ weight.T + bias), which a positive softcap then takes to softcap * tanh(logits / softcap).
+// Its logits are scale * (x @ weight.T + bias), which a positive softcap then takes to softcap * tanh(logits /
+// softcap).
 struct Head {
   Tensor x, weight;  // [..., K] and [V, K]
   Tensor target;     // [...], int64
@@ -89,8 +90,9 @@ struct Head {
 };
 
 // The products of an op that makes the logits, and from them the gradients that are wanted.
-inline constexpr std::array kLogitsAndGradients = {ProductArguments{.a = "x", .b = "weight", .bias = "bias"},
-                                                   ProductArguments{.a = "x", .b = "weight", .only_if = "wants_x"},
-                                                   ProductArguments{.a = "x", .b = "weight", .only_if = "wants_weight"}};
+inline constexpr std::array kLogitsAndGradients = {
+    ProductArguments{.a = "x", .b = "weight", .bias = "bias"},
+    ProductArguments{.a = "x", .b = "weight", .only_if = "wants_x"},
+    ProductArguments{.a = "x", .b = "weight", .only_if = "wants_weight"}};
 
 }  // namespace warpgemm::ops

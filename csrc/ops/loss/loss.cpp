@@ -43,7 +43,8 @@ Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor&
   loss.formula.check(op);
 
   const reference::NoAutocast no_autocast;
-  if (reduction != "none") return std::get<0>(loss.takes_three_products() ? dispatch<CrossEntropy>(loss) : loss.reference());
+  if (reduction != "none")
+    return std::get<0>(loss.takes_three_products() ? dispatch<CrossEntropy>(loss) : loss.reference());
   const auto formula = [&](const Tensor& statistics) { return loss.formula.losses(statistics, weight.sym_size(0)); };
   return of_each_token(loss.statistics(), head, formula).where(head.target != ignore_index, 0);
 }

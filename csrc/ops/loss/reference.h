@@ -41,15 +41,16 @@ inline void each_chunk(const Head& head, auto use) {
     chunk.is_ignored = target == head.ignore_index;
     chunk.is_target = target == each_word;
     chunk.x = chunk.own(head.x).masked_fill(chunk.is_ignored, 0);
-    chunk.logits = dispatch<Gemm>(
-        Call{.a = chunk.x, .b = head.weight, .bias = head.bias, .out_dtype = head.wide_dtype(), .request = head.request});
+    chunk.logits = dispatch<Gemm>(Call{
+        .a = chunk.x, .b = head.weight, .bias = head.bias, .out_dtype = head.wide_dtype(), .request = head.request});
     if (head.scale != 1) chunk.logits = chunk.logits * head.scale;
     if (head.softcap > 0) chunk.logits = (chunk.logits / head.softcap).tanh() * head.softcap;
     use(chunk);
   };
   if (tokens.is_symbolic() || words.is_symbolic() || tokens == 0) return use_chunk(0, tokens);
   const std::int64_t step = head.request.batch_invariant ? 1 : ceil_div(kMostLogits, words.expect_int());
-  for (std::int64_t first = 0; first < tokens; first += step) use_chunk(first, std::min(step, tokens.expect_int() - first));
+  for (std::int64_t first = 0; first < tokens; first += step)
+    use_chunk(first, std::min(step, tokens.expect_int() - first));
 }
 
 inline Tensor statistics(const Head& head, bool wants_sum) {
@@ -95,7 +96,8 @@ inline TensorTriple head_gradients(const Head& head, const Tensor& statistics, c
     const Tensor of_layer = head.times_slope(of_logits + own.of_all, chunk.logits).masked_fill(chunk.is_ignored, 0);
     const Tensor rounded = of_layer.to(dtype);
     if (wanted.x)
-      of_x.push_back(dispatch<Gemm>(Call{.a = rounded, .b = head.weight.t(), .out_dtype = dtype, .request = head.request}));
+      of_x.push_back(
+          dispatch<Gemm>(Call{.a = rounded, .b = head.weight.t(), .out_dtype = dtype, .request = head.request}));
     if (wanted.weight) {
       accumulate(of_weight, dispatch<Gemm>(Call{.a = rounded.t(),
                                                 .b = chunk.x.t(),

@@ -48,7 +48,8 @@ class SortedHead {
         x_(rows_of(head_.x).view(head_.x)) {
     constexpr int kIgnored = pass::SortedTokens::kIgnored;
     const Tensor target = head_.target.reshape(-1);
-    const Tensor keys = target.clamp(-1, words_).remainder_(words_ + 1).masked_fill_(target == head_.ignore_index, kIgnored);
+    const Tensor keys =
+        target.clamp(-1, words_).remainder_(words_ + 1).masked_fill_(target == head_.ignore_index, kIgnored);
     std::tie(targets_, rows_) = at::constant_pad_nd(keys.to(at::kInt), {0, tokens() - x_rows_}, kIgnored)
                                     .sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
     is_counted_ = targets_ != kIgnored;
@@ -80,7 +81,8 @@ class SortedHead {
     return at::constant_pad_nd(rows, {0, 0, 0, tokens() - x_rows_}).index_select(0, rows_);
   }
   [[nodiscard]] Tensor unsorted(const Tensor& rows) const {  // the sort is stable, so the padding is still last
-    return rows.new_empty({x_rows_, rows.size(1)}).index_copy_(0, rows_.narrow(0, 0, x_rows_), rows.narrow(0, 0, x_rows_));
+    return rows.new_empty({x_rows_, rows.size(1)})
+        .index_copy_(0, rows_.narrow(0, 0, x_rows_), rows.narrow(0, 0, x_rows_));
   }
 
   // A matrix of x's dtype whose rows start on cache lines.

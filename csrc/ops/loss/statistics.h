@@ -47,9 +47,9 @@ struct LogitStatistics {
 
 // It takes a chunk of the words at a time, so that each part of the weight's gradient is written once.
 struct LogitStatisticsBackward {
-  static constexpr const char* kSchema =
-      "_logit_statistics_backward" WARPGEMM_HEAD_ARGUMENTS
-      ", Tensor statistics, Tensor incoming, bool wants_x, bool wants_weight, bool wants_bias) -> (Tensor, Tensor, Tensor)";
+  static constexpr const char* kSchema = "_logit_statistics_backward" WARPGEMM_HEAD_ARGUMENTS
+                                         ", Tensor statistics, Tensor incoming, bool wants_x, bool wants_weight, bool "
+                                         "wants_bias) -> (Tensor, Tensor, Tensor)";
   static constexpr std::array kProducts = kLogitsAndGradients;
 
   Head head;
@@ -75,7 +75,9 @@ struct LogitStatisticsBackward {
             .wanted = {.x = wants_x, .weight = wants_weight, .bias = wants_bias}};
   }
 
-  [[nodiscard]] auto encode() const { return head.encode_with(std::tuple(statistics, grad_statistics), wanted.encode()); }
+  [[nodiscard]] auto encode() const {
+    return head.encode_with(std::tuple(statistics, grad_statistics), wanted.encode());
+  }
   [[nodiscard]] TensorTriple meta() const { return head.empty_gradients(wanted); }
 
   [[nodiscard]] TensorTriple reference() const {
@@ -101,19 +103,20 @@ struct LogitStatisticsBackward {
       const auto own_words = [&](const Tensor& of_all) { return of_all.slice(0, first, first + buffer.size(1)); };
       const Tensor weight = own_words(head.weight);
       const Tensor gradient = buffer.narrow(1, 0, weight.size(0));
-      sorted.multiply(x, weight,
-                      epilogue::LogitGradient{sorted.output_layer(all, first), column_of(log_sum),
-                                              column_of(coefficients.of_target), column_of(coefficients.of_others),
-                                              column_of(coefficients.of_logs), column_of(coefficients.of_all),
-                                              matrix_of(gradient)},
-                      all.limit);
+      sorted.multiply(
+          x, weight,
+          epilogue::LogitGradient{sorted.output_layer(all, first), column_of(log_sum),
+                                  column_of(coefficients.of_target), column_of(coefficients.of_others),
+                                  column_of(coefficients.of_logs), column_of(coefficients.of_all), matrix_of(gradient)},
+          all.limit);
       if (wanted.x) {
         const Matrix total = matrix_of(products);
         sorted.multiply(gradient, weight.t(), epilogue::Linear<>{.c = first > 0 ? total : Matrix(), .output = total},
                         all.limit);
       }
       if (wanted.weight)
-        sorted.multiply(gradient.t(), x.t(), epilogue::Linear<>{.output = matrix_of(own_words(grad_weight))}, {}, all.limit);
+        sorted.multiply(gradient.t(), x.t(), epilogue::Linear<>{.output = matrix_of(own_words(grad_weight))}, {},
+                        all.limit);
       if (wanted.bias) own_words(grad_bias).copy_(sorted.weighted_sum(all, gradient, sorted.is_counted()));
     }
     if (wanted.x) sorted.scatter(all, products, grad_x);

@@ -16,21 +16,21 @@ namespace warpgemm::epilogue {
 struct OutputLayer : Defaults {
   static constexpr bool kRequiresTma = true, kHasPaddedRows = true;
 
-  PerColumn<"bias"> bias;  // optional
+  PerColumn<"bias"> bias;                           // optional
   PerRow<"target", Precision::Accumulator> target;  // int32, which travels as the bits of a float
-  int first_word = 0;  // that of column 0
+  int first_word = 0;                               // that of column 0
   LogitFunction function;
 
   WARPGEMM_DEVICE void make_logits(auto& tile) const {
     if (bias) {
- tile.for_each([&](auto subtile) {
- if (subtile.is_inside()) subtile.combine(bias, Sum());
-});
-}
+      tile.for_each([&](auto subtile) {
+        if (subtile.is_inside()) subtile.combine(bias, Sum());
+      });
+    }
     if (function.is_capped()) {
       tile.for_each([&](auto subtile) {
- if (subtile.is_inside()) subtile.transform([&](float y) { return function.capped(y); });
-});
+        if (subtile.is_inside()) subtile.transform([&](float y) { return function.capped(y); });
+      });
     } else if (!function.is_identity()) {
       tile.transform([&](float y) { return function.scaled(y); });
     }
@@ -41,7 +41,8 @@ struct OutputLayer : Defaults {
     const auto targets = logits.load(target);
     const int first = first_word + logits.first_column();
     WARPGEMM_UNROLL
-    for (int i = 0; i < logits.kValues; ++i) use(i, std::bit_cast<int>(targets.values[i]) - first == logits.column_offset(i));
+    for (int i = 0; i < logits.kValues; ++i)
+      use(i, std::bit_cast<int>(targets.values[i]) - first == logits.column_offset(i));
   }
 };
 
@@ -56,8 +57,8 @@ struct Logits : OutputLayer {
   TileOutput<"exponentials"> exponentials;
   PerRow<"shift", Precision::Accumulator> shift;
 
-  using Operands = OperandList<&Logits::bias, &Logits::target, &Logits::sums, &Logits::summaries,
-                               &Logits::shift, &Logits::exponentials>;
+  using Operands = OperandList<&Logits::bias, &Logits::target, &Logits::sums, &Logits::summaries, &Logits::shift,
+                               &Logits::exponentials>;
 
   WARPGEMM_DEVICE void apply(auto& tile) const {
     const auto itself = [](float logit) { return logit; };
@@ -65,7 +66,8 @@ struct Logits : OutputLayer {
     if (sums) tile.reduce_rows(sums, itself);
     tile.for_each([&](auto logits) {
       if (logits.is_inside())
-      each_word(logits, [&](int i, bool is_target) { logits[i] = is_target ? kMaskedLogit : finite_logit(logits[i]); });
+        each_word(logits,
+                  [&](int i, bool is_target) { logits[i] = is_target ? kMaskedLogit : finite_logit(logits[i]); });
       logits.reduce_rows(summaries, itself);
     });
     if (!exponentials) return;
@@ -75,7 +77,8 @@ struct Logits : OutputLayer {
         logits.store(exponentials);
       });
     };
-    if (function.is_capped()) return store([&](float logit, float own) { return fast_exp(logit - own) * function.slope(logit); });
+    if (function.is_capped())
+      return store([&](float logit, float own) { return fast_exp(logit - own) * function.slope(logit); });
     store([](float logit, float own) { return fast_exp(logit - own); });
   }
 };
@@ -95,8 +98,8 @@ struct LogitGradient : OutputLayer {
   TileOutput<"gradient"> gradient;
 
   using Self = LogitGradient;
-  using Operands = OperandList<&Self::bias, &Self::target, &Self::log_sum, &Self::of_target,
-                               &Self::of_others, &Self::of_logs, &Self::of_all, &Self::gradient>;
+  using Operands = OperandList<&Self::bias, &Self::target, &Self::log_sum, &Self::of_target, &Self::of_others,
+                               &Self::of_logs, &Self::of_all, &Self::gradient>;
 
   WARPGEMM_DEVICE void apply(auto& tile) const {
     make_logits(tile);

@@ -150,7 +150,8 @@ concept Epilogue = std::derived_from<Type, Defaults> && std::is_trivially_copyab
 // Whether TMA can move all the epilogue's tiles: it takes 16-bit rows that consist of whole, aligned vectors.
 template <Epilogue AnyEpilogue>
 bool can_use_tma(const AnyEpilogue& epilogue, Extent output, DataType result_type) {
-  bool can = size_of(result_type) == 2 && (AnyEpilogue::kHasPaddedRows || std::int64_t{output.columns} * 2 % kVectorBytes == 0);
+  bool can = size_of(result_type) == 2 &&
+             (AnyEpilogue::kHasPaddedRows || std::int64_t{output.columns} * 2 % kVectorBytes == 0);
   AnyEpilogue::Operands::for_each(epilogue, [&]<class Type>(const Type& operand) {
     if (!operand) {
       can = can && (Type::kKind != OperandKind::TileInput || AnyEpilogue::kInputOrder == InputOrder::ByOperand);

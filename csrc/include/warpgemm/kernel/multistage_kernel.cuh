@@ -32,9 +32,9 @@ class MultistageKernel {
   // Subtiles are narrow where registers are scarce: for fp32 and fp64, whose activations are long; for epilogues that
   // hold several subtiles at once, or values for each row; and beside the two stages that Turing has room for.
   static constexpr int kColumns = Swapped<WarpShape, kSwaps>::kN / Epilogue::kAccumulators;
-  static constexpr bool kHasSpareRegisters = Epilogue::kAccumulators == 1 &&
-                                             Epilogue::kInputOrder == epilogue::InputOrder::ByOperand &&
-                                             Epilogue::Operands::count(epilogue::OperandKind::PerRow) == 0 && Config::kStages > 2;
+  static constexpr bool kHasSpareRegisters =
+      Epilogue::kAccumulators == 1 && Epilogue::kInputOrder == epilogue::InputOrder::ByOperand &&
+      Epilogue::Operands::count(epilogue::OperandKind::PerRow) == 0 && Config::kStages > 2;
   static constexpr int kSubtileColumns =
       kBytesOf<Element> > 2 ? 16 : (kHasSpareRegisters ? kColumns : std::min(32, kColumns));
 

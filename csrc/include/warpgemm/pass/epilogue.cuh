@@ -36,9 +36,8 @@ struct VectorIo {
   }
 
   WARPGEMM_DEVICE void write(const auto& operand, int /*index*/, const Fragment& fragment) const {
-    epilogue::with_stored_type<Element>(operand, [&]<class Stored>(Stored*) {
-      Vector<Stored>::rounded(fragment.values).store(operand, at, columns);
-    });
+    epilogue::with_stored_type<Element>(
+        operand, [&]<class Stored>(Stored*) { Vector<Stored>::rounded(fragment.values).store(operand, at, columns); });
   }
 };
 
@@ -53,19 +52,20 @@ struct EpiloguePass : StridedGrid {
   };
 
   static cudaError_t launch(const StoredAccumulator& acc, const Epilogue& epilogue, const kernel::Queue& queue) {
-    return kernel::launch<EpiloguePass>({acc, epilogue}, grid_for(vectors(acc.extent)), queue);
+    return kernel::launch<EpiloguePass>({acc, epilogue}, grid_for(vectors(acc.extent) * lanes(acc.extent)), queue);
   }
 
   static WARPGEMM_DEVICE void run(const Params& params, char* /*shared*/) {
     arch::pdl_wait();
     const Extent extent = params.acc.extent;
     const int per_row = ceil_div(extent.columns, kVectorElements);
-    for (std::int64_t i = first_item(); i < vectors(extent); i += item_stride()) {
+    const int sharing = lanes(extent), shift = sharing > 1 ? kSharingBits : 0;
+    for (std::int64_t i = first_item() >> shift; i < vectors(extent); i += item_stride() >> shift) {
       Io io{{0, static_cast<int>(i / per_row), static_cast<int>(i % per_row) * kVectorElements}, extent.columns};
       epilogue::LoopedTile<Io, Epilogue::kAccumulators> tile(0, io);
       tile.fragments[0] = total(params.acc.first, extent, io.at);
       if constexpr (Epilogue::kAccumulators == 2) tile.fragments[1] = total(params.acc.second, extent, io.at);
-      params.epilogue.apply(tile);
+      if ((threadIdx.x & (sharing - 1)) == 0) params.epilogue.apply(tile);
     }
   }
 
@@ -80,14 +80,25 @@ struct EpiloguePass : StridedGrid {
   static constexpr bool kAddsParts =
       std::is_same_v<Epilogue, epilogue::Store> || std::is_same_v<Epilogue, epilogue::Linear<>>;
 
+  // A small output has too few vectors to hide the latency of a long sum, so adjacent lanes then share each.
+  static constexpr int kSharingBits = 3, kSharingLanes = 1 << kSharingBits;
+  static WARPGEMM_HOST_DEVICE int lanes(Extent extent) {
+    return kAddsParts && extent.batch >= 2 * kSharingLanes ? kSharingLanes : 1;
+  }
+
   static WARPGEMM_DEVICE typename Io::Fragment total(const Matrix& parts, Extent extent, Position at) {
+    const int sharing = lanes(extent), first = arch::lane_id() & (sharing - 1);
     typename Io::Fragment total{};
 #pragma unroll 4
-    for (int part = 0; part < (kAddsParts ? extent.batch : 1); ++part) {
+    for (int part = first; part < (kAddsParts ? extent.batch : 1); part += sharing) {
       const auto vector = Vector<Stored>::load(parts, {part, at.row, at.column}, extent.columns);
 #pragma unroll
       for (int i = 0; i < kVectorElements; ++i)
-        total.values[i] = part == 0 ? widen(vector.elements[i]) : total.values[i] + widen(vector.elements[i]);
+        total.values[i] = part == first ? widen(vector.elements[i]) : total.values[i] + widen(vector.elements[i]);
+    }
+    const unsigned sharers = ((1U << kSharingLanes) - 1) << (arch::lane_id() - first);
+    for (int distance = 1; distance < sharing; distance *= 2) {
+      for (auto& value : total.values) value += __shfl_xor_sync(sharers, value, distance);
     }
     return total;
   }

@@ -83,7 +83,8 @@ struct CombineRunsKernel {
 #pragma unroll 8
     for (int run = warp; run < runs; run += kWarps) {
       const std::int64_t at = std::int64_t{run} * tokens.count + token;
-      own = {Softmax()(own.softmax, Softmax::Partial(args.summaries[at])), args.sums != nullptr ? own.sum + args.sums[at] : 0};
+      own = {Softmax()(own.softmax, Softmax::Partial(args.summaries[at])),
+             args.sums != nullptr ? own.sum + args.sums[at] : 0};
     }
     auto* parts = reinterpret_cast<Part*>(shared) + threadIdx.x;
     *parts = own;

@@ -21,9 +21,9 @@ struct SortedTokens {
   static constexpr int kIgnored = INT_MAX;
 
   int count;
-  const int* targets;         // each a word; `words` for a target out of range; or kIgnored
-  const std::int64_t* rows;   // each token's row of x. Those from `x_rows` on are padding
-  int words, x_rows, width;   // the output layer's sizes
+  const int* targets;        // each a word; `words` for a target out of range; or kIgnored
+  const std::int64_t* rows;  // each token's row of x. Those from `x_rows` on are padding
+  int words, x_rows, width;  // the output layer's sizes
 };
 
 // Copies the tokens' rows of x, with zeros for the ignored ones. With `statistics`, it also gives each target's logit,

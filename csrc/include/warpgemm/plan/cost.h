@@ -146,9 +146,12 @@ class CostModel {
     const double drift_rate = kernel.packing == Packing::Sparse ? rates_.sparse_drift : rates_.drift;
     const double drift = multicasts ? 1 : 1 + (drift_rate * std::log2(waves));
     const double latency = rates_.load_latency + (multicasts ? rates_.multicast_latency / kernel.cluster_size() : 0);
-    const double requesting = (bytes_of_a(kernel) + bytes_of_b(kernel)) / rates_.tma;
     return overlapped(overlapped(computing, latency / (kernel.stages - 1)),
-                      overlapped(drift * fetching(kernel, split, blocks), requesting));
+                      overlapped(drift * fetching(kernel, split, blocks), requesting(kernel)));
+  }
+
+  [[nodiscard]] double requesting(const Kernel& kernel) const {
+    return (bytes_of_a(kernel) + bytes_of_b(kernel)) / rates_.tma;
   }
 
   // A long product runs at the GPU's power limit, where the energy that multicast saves becomes clock speed.
@@ -221,7 +224,9 @@ class CostModel {
     add_edge(problem_.m, kernel.tile_m, kernel.cluster_m, kernel.cluster_n, kernel.major_a, has_own_box ? 0 : 1);
     add_edge(problem_.n, kernel.output_columns, kernel.cluster_n, kernel.cluster_m, kernel.major_b,
              kernel.has_runtime_tile() ? 0 : epilogue_.accumulators);
-    return std::max(cycles - usual, 0.0) * std::min(std::ceil(rates_.edge_waves * waves * share) / waves, 1.0);
+    if (cycles == 0) return 0;
+    return std::max(cycles + requesting(kernel) - usual, 0.0) *
+           std::min(std::ceil(rates_.edge_waves * waves * share) / waves, 1.0);
   }
 
   [[nodiscard]] double epilogue(const Kernel& kernel) const {

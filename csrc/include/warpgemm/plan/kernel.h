@@ -40,7 +40,7 @@ struct Kernel {
   int shared_bytes;
   bool can_split_in_cluster, can_split_in_workspace, sums_rows;
 
-  bool has_limits = false;  // it serves the problems that have limits, and no others
+  bool has_limits = false;      // it serves the problems that have limits, and no others
   bool swaps_operands = false;  // so that tile_n runs along the instruction's M
 
   // Unless these are zero, its tile_m can be any multiple of `row_step` from `fewest_rows` on, in any cluster.

@@ -11,19 +11,19 @@ namespace warpgemm::plan {
 struct Rates {
   // Cycles.
   double launch = 1520;               // from the end of one kernel to useful work in the next
-  double cluster = 270;               // more for a cluster that multicasts
-  double runtime_tile = 340;          // more for a kernel whose tile is chosen at launch
-  double shortest_k_tile = 187;       // however small the tile
+  double cluster = 540;               // more for a cluster that multicasts
+  double runtime_tile = 170;          // more for a kernel whose tile is chosen at launch
+  double shortest_k_tile = 194;       // however small the tile
   double shortest_deep_k_tile = 280;  // for twice the K
-  double runtime_k_tile = 29.7;       // more for each k-tile of a kernel whose tile is chosen at launch
-  double load_latency = 1060;         // of a stage, which the other stages must cover
+  double runtime_k_tile = 27;         // more for each k-tile of a kernel whose tile is chosen at launch
+  double load_latency = 1100;         // of a stage, which the other stages must cover
   double multicast_latency = 2630;    // more in a cluster, whose blocks wait for each other, over its size
   double sparse_metadata = 79.3;      // for each warpgroup and 128 bytes of K, to read its metadata
-  double unpacking_int8 = 180;        // or to unpack its integers
-  double unpacking_int4 = 128;
+  double unpacking_int8 = 164;        // or to unpack its integers
+  double unpacking_int4 = 102;
   double fp8_promotion = 0.0179;  // or for each column of fp8's partial results
-  double zero_line = 6.88;        // for TMA to fill in a line past the edge
-  double partial_sector = 13.2;   // or to read an MN-major line that is shorter than a sector
+  double zero_line = 4.3;         // for TMA to fill in a line past the edge
+  double partial_sector = 16.9;   // or to read an MN-major line that is shorter than a sector
   double tile = 1120;             // for each tile's epilogue
   double stored = 0.0966;         // for each accumulator element of a tile
   double activated = 0.143;       // for each output
@@ -33,12 +33,12 @@ struct Rates {
   double transposed_moved = 0.137;
   double cluster_split = 482;               // for each block of a cluster split-K
   double cluster_split_element = 0.37;      // for each element that goes to another block
-  double workspace_split = 4430;            // for the kernel that adds up a split-K workspace
+  double workspace_split = 4870;            // for the kernel that adds up a split-K workspace
   double workspace_split_element = 0.0043;  // for each element of that workspace
 
   // Bytes a cycle for each SM, with all of them reading.
-  double tma = 137;  // that one block can request, however few others do
-  double l2_a = 155;
+  double tma = 125;  // that one block can request, however few others do
+  double l2_a = 170;
   double l2_b = 79.2;
   double l2_distinct = 70.2;  // for the lines that no neighbouring block requests too
   double l2_alone = 53;       // where no requests merge
@@ -48,12 +48,12 @@ struct Rates {
   double neighbours = 16.1;               // the number of consecutive blocks whose requests can merge
   double half_lines = 1.74;               // on the bytes of an MN-major tile whose lines have 64 bytes
   double half_lines_memory = 1.23;        // on memory's time, if a tile reads only 64 bytes of each row
-  double drift = 0.0398;                  // L2's loss each time that the waves double, as neighbours fall out of step
-  double sparse_drift = 0.113;            // the same for a sparse product
+  double drift = 0.0274;                  // L2's loss each time that the waves double, as neighbours fall out of step
+  double sparse_drift = 0.0855;           // the same for a sparse product
   double edge_waves = 0.271;              // on the share of a block's tiles that lie at an edge
   double row_sum_pass = 2.33;             // on the passes that sum rows for a kernel that cannot
   double single_consumer = 1.57;          // on work in registers, for a block's only warpgroup
-  double half_idle = 0.192;               // memory's loss where only half of the SMs read
+  double half_idle = 0.175;               // memory's loss where only half of the SMs read
   double overlap = 0.151;                 // of the shorter of computing and streaming, what the longer does not hide
   double one_wave_overlap = 0.24;         // the same in a single wave
   double cluster_split_memory = 0.0562;   // memory's loss for each further block of a cluster split-K

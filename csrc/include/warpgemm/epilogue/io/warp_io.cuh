@@ -30,7 +30,9 @@ class WarpIo {
 
   WARPGEMM_DEVICE WarpIo(const Extent& output, Position warp_origin) : output_(output), origin_(warp_origin) {}
 
-  WARPGEMM_DEVICE bool is_inside(int index) const { return Iterator::position(origin_, index).column < output_.columns; }
+  WARPGEMM_DEVICE bool is_inside(int index) const {
+    return Iterator::position(origin_, index).column < output_.columns;
+  }
 
   WARPGEMM_DEVICE int first_column(int index) const {
     static_assert(!IsTransposed);
