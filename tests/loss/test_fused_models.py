@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import os
 import pickle
 import weakref
+from pathlib import Path
 
 import peft
 import pytest
@@ -13,6 +15,7 @@ import transformers as hf
 from support.families import DECODER, FAMILIES, decoder
 from support.loss import head, results
 from support.oracle import our_ops, profiled, relative_error
+from support.workflows import pretrained
 from torch import nn
 
 import warpgemm as wg
@@ -264,6 +267,31 @@ def test_trainer_in_bf16_never_computes_the_logits(device, tmp_path):
     assert "aten::log_softmax" not in names
     assert not has_computed(converted(**{key: one.to(converted.device) for key, one in batch.items()}).logits)
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+
+
+# A folder may stand in for the hub, on a machine with no network.
+SMOLLM = os.environ.get("WARPGEMM_TEST_SMOLLM", "HuggingFaceTB/SmolLM2-135M")
+
+
+@pytest.mark.exhaustive
+def test_pretrained_smollm_has_the_same_loss_curve(device):
+    text = (Path(__file__).parents[2] / "docs" / "api.md").read_text(encoding="utf-8")
+    ids = pretrained(hf.AutoTokenizer, SMOLLM)(text * 2, return_tensors="pt").input_ids.to(device)
+    curves = []
+    for fuses in (False, True):
+        model = pretrained(hf.AutoModelForCausalLM, SMOLLM, dtype=torch.float32).to(device)
+        model = wg.convert(model, filter=lambda *_: False, fuse_loss=True) if fuses else model
+        optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
+        curves.append([])
+        for batch in ids.split(64, 1)[:50]:
+            with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+                loss = model(batch, labels=batch).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            curves[-1].append(loss.item())
+    assert len(curves[0]) == 50
+    assert curves[1] == pytest.approx(curves[0], rel=0.02 if device == "cuda" else 1e-4)
 
 
 def shifted(x, weight, target, bias):

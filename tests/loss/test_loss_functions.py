@@ -150,7 +150,7 @@ def test_a_target_out_of_range_gives_nan(device, dtype, wrong):
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_backward_may_run_twice_and_every_run_gives_the_same_bits(device, dtype):
-    x, weight, target, bias = tensors = head(600, 2000, 136, device, dtype)
+    x, weight, _, bias = tensors = head(600, 2000, 136, device, dtype)
     value = wg.linear_cross_entropy(*tensors) * 300
     first, second = (torch.autograd.grad(value, (x, weight, bias), retain_graph=True) for _ in range(2))
     for other in (second, results(wg.linear_cross_entropy, tensors, 300)[1:]):

@@ -6,7 +6,6 @@ computes them, so the model's own code runs unchanged, and whatever it does gets
 """
 
 import weakref
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,64 +15,17 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from warpgemm._linear.functional import has_subclass, linear
-from warpgemm._loss.formula import Scaling, parse_cross_entropy
+from warpgemm._loss.formula import parse_cross_entropy
 from warpgemm._loss.functional import linear_cross_entropy
+from warpgemm._loss.recipe import PLAIN_NODES, Recipe, on_meta
 
 # ruff: noqa: ANN401 - an op's arguments may be anything
 
-_aten = torch.ops.aten
 _SAMPLED_ROWS = 16
-
-# The ops that can wait, and the autograd nodes that they make. Any other node may change the gradient.
-_COPIES = (_aten._to_copy.default, _aten.clone.default, _aten.alias.default, _aten.detach.default)
-_RESHAPES = (_aten.view.default, _aten._unsafe_view.default)
-_PLAIN_NODES = ("ToCopy", "Clone", "Alias", "View", "UnsafeView", "Slice", "Add", "Mul", "Div", "Tanh")
 
 # These reach a tensor's memory without passing the dispatcher.
 _READERS = {"numpy", "tolist", "data_ptr", "untyped_storage", "storage", "share_memory_", "__array__", "__dlpack__"}
 _READERS |= {"__reduce_ex__", "__deepcopy__", "__repr__", "__format__"}
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    """How to get some logits from the output layer's operands."""
-
-    bias: Tensor | None
-    scaling: Scaling = Scaling()
-    row_steps: tuple[tuple[Any, ...], ...] = ()  # each an op and its other arguments, to be applied to x
-
-    def after(self, op: Any, before: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Recipe | None":
-        """With one more op, if that can wait."""
-        if op in _COPIES:
-            is_same_device = kwargs.get("device") in (None, before.device)
-            return self if is_same_device and (kwargs.get("dtype") or before.dtype).is_floating_point else None
-        if op in _RESHAPES:
-            shape = op(_on_meta(before), *args).shape
-            return self._with_step(_aten.reshape, [*shape[:-1], -1]) if shape[-1:] == before.shape[-1:] else None
-        if op is _aten.slice.Tensor:
-            if args and args[0] % before.dim() == before.dim() - 1:
-                return self if op(_on_meta(before), *args).shape == before.shape else None
-            return self._with_step(op, *args)
-        if op is _aten.add.Tensor and not kwargs and self.bias is None and self.scaling == Scaling():
-            return replace(self, bias=args[0]) if _is_bias(args[0], before) else None
-        scaling = None if kwargs or op._schema.is_mutable else self.scaling.after(op.overloadpacket.__name__, *args[:1])
-        return scaling and replace(self, scaling=scaling)
-
-    def _with_step(self, *step: Any) -> "_Recipe":
-        return replace(self, row_steps=(*self.row_steps, step))
-
-
-def _on_meta(tensor: Any) -> Any:
-    if not isinstance(tensor, Tensor):
-        return tensor
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-
-def _is_bias(addend: object, logits: Tensor) -> bool:
-    if not isinstance(addend, Tensor) or has_subclass(addend) or not 0 < addend.dim() <= logits.dim():
-        return False
-    is_row = addend.numel() == addend.shape[-1] == logits.shape[-1]
-    return is_row and (addend.dtype, addend.device) == (logits.dtype, logits.device)
 
 
 class _Value:
@@ -113,11 +65,12 @@ class OutputLayerCall(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is not torch.ops.warpgemm._gemm.default:
             return op(*args, **(kwargs or {}))
-        self._x, self._weight, _, bias, *_ = args
+        self._x: Tensor = args[0]
+        self._weight: Tensor = args[1]
         self._sample = self._sampled_rows().clone()
-        return self.defer(_Value(op, args, {}), op(*map(_on_meta, args)), _Recipe(bias), args)
+        return self.defer(_Value(op, args, {}), op(*map(on_meta, args)), Recipe(bias=args[3]), args)
 
-    def defer(self, value: _Value, like: Tensor, recipe: _Recipe, operands: tuple[Any, ...]) -> Tensor:
+    def defer(self, value: _Value, like: Tensor, recipe: Recipe, operands: tuple[Any, ...]) -> Tensor:
         """A tensor with the layout of `like` that stands for the value."""
         self._values.add(value)
         self._versions += [
@@ -158,7 +111,7 @@ class OutputLayerCall(TorchDispatchMode):
     def _has_plain_history(self, logits: Tensor) -> bool:
         node = logits.grad_fn
         while node is not self._node:
-            if node is None or node.name().rstrip("0123456789").removesuffix("Backward") not in _PLAIN_NODES:
+            if node is None or node.name().rstrip("0123456789").removesuffix("Backward") not in PLAIN_NODES:
                 return False
             node = node.next_functions[0][0]
         return True
@@ -185,7 +138,7 @@ class DeferredLogits(Tensor):
 
     _call: OutputLayerCall
     _value: _Value
-    _recipe: _Recipe
+    _recipe: Recipe
 
     def _computed(self, reader: str) -> Tensor:
         self._call.compute(reader)
@@ -211,7 +164,7 @@ class DeferredLogits(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             is_waiting = isinstance(first, cls) and first._call.reader is None
             if is_waiting and (recipe := first._recipe.after(op, first, tuple(rest), kwargs)):
-                like = op(*map(_on_meta, args), **{name: one for name, one in kwargs.items() if name != "device"})
+                like = op(*map(on_meta, args), **{name: one for name, one in kwargs.items() if name != "device"})
                 return first._call.defer(_Value(op, (first._value, *rest), kwargs), like, recipe, tuple(rest))
             if torch.Tag.inplace_view in op.tags:
                 raise RuntimeError(f"warpgemm: with fuse_loss, the logits cannot be reshaped in place, as {op} would")

@@ -33,7 +33,7 @@ class Scaling:
         factor = operand if operation == "mul" else 1 / operand
         return Scaling(self.inner * factor) if self.outer is None else Scaling(self.inner, self.outer * factor)
 
-    def keywords(self) -> dict[str, float | None]:
+    def keywords(self) -> dict[str, Any]:
         """Of `linear_cross_entropy`."""
         return {"logit_scale": self.inner * (self.outer or 1), "softcap": self.outer}
 

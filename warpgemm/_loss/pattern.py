@@ -3,6 +3,7 @@
 layer -> [scale, cap, cast, slice or reshape]* -> [transpose] -> cross_entropy
 """
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -76,19 +77,16 @@ def _moves_words_to_the_middle(node: fx.Node) -> bool:
     """`F.cross_entropy` takes [batch, words, tokens] too."""
     if node.kwargs or example(node).dim() != 3:
         return False
-    sides = [side % 3 if isinstance(side, int) else None for side in _traced_sides(node)]
+    given: Any = node.args[1] if len(node.args) == 2 and isinstance(node.args[1], (list, tuple)) else node.args[1:]
+    sides = [side % 3 if isinstance(side, int) else None for side in given]
     return (operation(node), sides) in [("transpose", [1, 2]), ("transpose", [2, 1]), ("permute", [0, 2, 1])]
-
-
-def _traced_sides(node: fx.Node) -> Any:
-    return node.args[1] if len(node.args) == 2 and isinstance(node.args[1], (list, tuple)) else node.args[1:]
 
 
 def _steps(run: list[fx.Node]) -> tuple[Scaling, list[Any]] | None:
     """What the nodes after the layer do: the scaling, and the indices that select rows."""
     scaling: Scaling | None = Scaling()
     indices, is_reshaped = [], False
-    for before, node in zip(run, run[1:], strict=False):
+    for before, node in pairwise(run):
         name, source, result = operation(node), example(before), example(node)
         if name in _COPIES and result.device == source.device:
             continue
@@ -100,7 +98,7 @@ def _steps(run: list[fx.Node]) -> tuple[Scaling, list[Any]] | None:
             return None
         else:
             scaling = scaling.after(name, *(_number(one) for one in node.args[:2] if one is not before))
-    return scaling and (scaling, indices)
+    return (scaling, indices) if scaling else None
 
 
 def _fuse(loss: fx.Node) -> None:
