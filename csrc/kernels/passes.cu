@@ -117,6 +117,10 @@ cudaError_t launch(const pass::AddTargetRows& args, const Queue& queue) {
   return launch_for_half<pass::AddTargetRowsKernel>(args.x.type, args, queue);
 }
 
+cudaError_t launch(const pass::ScaleInPlace& args, const Queue& queue) {
+  return launch_for_half<pass::ScaleInPlaceKernel>(args.values.type, args, queue);
+}
+
 cudaError_t realign(const Matrix& from, const Matrix& to, Extent extent, const Queue& queue) {
   switch (size_of(from.type)) {
     case 1: return pass::Realign<std::uint8_t>::launch(from, to, extent, queue);

@@ -22,6 +22,7 @@ cudaError_t launch(const pass::GatherTokens& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::CombineRuns& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::ScatterInputGradient& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::AddTargetRows& args, const kernel::Queue& queue);
+cudaError_t launch(const pass::ScaleInPlace& args, const kernel::Queue& queue);
 
 // `scratch` holds scratch_bytes(args).
 std::int64_t scratch_bytes(const pass::BiasActivationBackward& args);

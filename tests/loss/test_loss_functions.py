@@ -151,10 +151,21 @@ def test_a_target_out_of_range_gives_nan(device, dtype, wrong):
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_backward_may_run_twice_and_every_run_gives_the_same_bits(device, dtype):
     x, weight, _, bias = tensors = head(600, 2000, 136, device, dtype)
-    value = wg.linear_cross_entropy(*tensors) * 300
-    first, second = (torch.autograd.grad(value, (x, weight, bias), retain_graph=True) for _ in range(2))
-    for other in (second, results(wg.linear_cross_entropy, tensors, 300)[1:]):
-        assert all(map(torch.equal, first, other))
+    for factor in (300, 1):
+        value = wg.linear_cross_entropy(*tensors) * factor
+        first, *later = (torch.autograd.grad(value, (x, weight, bias), retain_graph=keeps) for keeps in (True, True, False))
+        for other in (*later, results(wg.linear_cross_entropy, tensors, factor)[1:]):
+            assert all(map(torch.equal, first, other))
+
+
+@pytest.mark.gpu
+def test_the_last_backward_pass_copies_no_gradient():
+    _, weight, *_ = tensors = head(64, 4096, 1024, "cuda")
+    value = wg.linear_cross_entropy(*tensors) / 3
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    value.backward()
+    assert torch.cuda.max_memory_allocated() - before < weight.nbytes / 2
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.7}, {"temperature": 2.0, "softcap": 3.0}], ids=str)
@@ -342,14 +353,14 @@ def extra_gib(tensors, **keywords):
     return (torch.cuda.max_memory_allocated() - before - sum(one.nbytes for one in got)) / 2**30, got
 
 
-def exact_in_parts(x, weight, target, factor):
-    x, weight = widened((x, weight))
-    total = 0
+def eager_in_parts(x, weight, target, factor):
+    """The parts of the weight's gradient are added in float64, so that eager loses nothing by being cut up."""
+    total, of_x, of_weight = 0, [], 0
     for rows, own in zip(x.split(1024), target.split(1024), strict=True):
         part = eager_loss(rows, weight, own, reduction="sum") / (target >= 0).sum()
-        (part * factor).backward(retain_graph=True)
-        total += part.detach()
-    return total, x.grad, weight.grad
+        gradients = torch.autograd.grad(part * factor, (rows, weight))
+        total, of_x, of_weight = total + part.detach(), [*of_x, gradients[0]], of_weight + gradients[1].double()
+    return total, torch.cat(of_x), of_weight
 
 
 @pytest.mark.gpu
@@ -360,7 +371,8 @@ def test_many_chunks_lose_no_precision_and_take_bounded_memory(dtype, tokens, ig
     tensors = head(tokens, 128256, 256, "cuda", dtype, ignored=ignored)[:3]
     gib, got = extra_gib(tensors, factor=65536.0)
     assert gib < 1.1 + (tokens > 8192) * 4 * 128256 * 256 / 2**30
-    errors = [relative_error(*pair) for pair in zip(got, exact_in_parts(*tensors, 65536.0), strict=True)]
-    assert errors[0] < 1e-6
-    assert max(errors) < 0.4 * torch.finfo(dtype).eps
+    exact, eager = (eager_in_parts(*operands, 65536.0) for operands in (widened(tensors), tensors))
+    assert relative_error(got[0], exact[0]) < 1e-6
+    for ours, theirs, wanted in zip(got[1:], eager[1:], exact[1:], strict=True):
+        assert relative_error(ours, wanted) < 2 * relative_error(theirs, wanted)
     torch.cuda.empty_cache()

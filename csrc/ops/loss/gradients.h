@@ -1,6 +1,8 @@
 // The autograd of `_logit_statistics` and `_cross_entropy`.
 #pragma once
 
+#include <torch/csrc/autograd/graph_task.h>
+
 #include "ops/loss/cross_entropy.h"
 #include "ops/loss/rescale.h"
 
@@ -65,7 +67,7 @@ struct StatisticsFunction : Function<StatisticsFunction> {
   }
 };
 
-// Forward makes the gradients, and backward scales them: never in place, since it may run twice.
+// Forward makes the gradients, and backward scales them: in place only if it cannot run again.
 struct CrossEntropyFunction : Function<CrossEntropyFunction> {
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                         const CrossEntropy& given) {
@@ -90,9 +92,10 @@ struct CrossEntropyFunction : Function<CrossEntropyFunction> {
       const auto [loss, of_x, of_weight, of_bias] = op.reference();
       std::ranges::copy(std::array{of_x, of_weight, of_bias}, &saved.tensors[SavedHead::kTensors]);
     }
+    const bool is_last_run = !at::GradMode::is_enabled() && !torch::autograd::get_current_graph_task_keep_graph();
     return saved.gradients([&](std::size_t input) {
-      return dispatch<Rescale>(
-          Rescale{.values = saved.tensors[SavedHead::kTensors + input], .factor = grad_outputs[0]});
+      const Rescale op{.values = saved.tensors[SavedHead::kTensors + input], .factor = grad_outputs[0]};
+      return is_last_run && op.try_in_place() ? op.values : dispatch<Rescale>(op);
     });
   }
 };

@@ -1,6 +1,8 @@
 // The op `_rescale`: a tensor times a number on the device. ATen would first round that number to the tensor's dtype.
 #pragma once
 
+#include <ATen/TensorSubclassLikeUtils.h>
+
 #include "ops/loss/sorted_head.h"
 
 namespace warpgemm::ops {
@@ -35,6 +37,17 @@ struct Rescale {
                     epilogue::Rescale{.factor = column_of(factor.view(1)), .output = matrix_of(output)},
                     data_type(values.scalar_type()));
     return output;
+  }
+
+  // For `values` that nothing will read again. It is no op, so it declines whatever a tracer or a mode may be watching.
+  [[nodiscard]] bool try_in_place() const {
+    if (at::areAnyTensorSubclassLike({values, factor}) || !values.is_cuda() || !factor.is_cuda()) return false;
+    if (!is_16_bit(values.scalar_type()) || !values.is_contiguous() || values.dim() < 2) return false;
+    const Gpu gpu(values);
+    if (!gpu.has_code()) return false;
+    gpu.launch_pass(pass::ScaleInPlace{
+        .values = matrix_of(values), .extent = extent_of(values), .factor = factor.const_data_ptr<float>()});
+    return true;
   }
 };
 

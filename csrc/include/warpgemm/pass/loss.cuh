@@ -1,4 +1,4 @@
-// The passes around the loss's products. None of them touches the logits: each reads about as much as x holds.
+// The passes around the loss's products. None of them touches the logits.
 #pragma once
 
 #include <cmath>
@@ -149,6 +149,7 @@ struct AddTargetRowsKernel : WarpForEach {
     const int target = tokens.targets[first], width = args.grad_weight ? tokens.width : 0;
     if (target >= tokens.words || (first > 0 && tokens.targets[first - 1] == target)) return;
 
+    const auto others = Vector<Element>::load(args.grad_weight, {0, target, column}, width);
     float totals[kVectorElements] = {}, of_bias = 0;
     for (int next = first, found = kRowsInFlight; found == kRowsInFlight; next += found) {
       // Each of the first lanes looks one token up.
@@ -174,10 +175,31 @@ struct AddTargetRowsKernel : WarpForEach {
     }
 
     if (args.grad_bias && column == 0) *args.grad_bias.at<float>({0, 0, target}) += of_bias;
-    const auto others = Vector<Element>::load(args.grad_weight, {0, target, column}, width);
 #pragma unroll
     for (int i = 0; i < kVectorElements; ++i) totals[i] += widen(others.elements[i]);
     Vector<Element>::rounded(totals).store(args.grad_weight, {0, target, column}, width);
+  }
+};
+
+template <class Element>
+struct ScaleInPlaceKernel : WarpForEach {
+  using Params = ScaleInPlace;
+
+  static Grid grid(const Params& args) { return grid_for(args.extent.rows); }
+
+  static WARPGEMM_DEVICE void run(const Params& args, char* /*shared*/) {
+    arch::pdl_wait();
+    const float factor = *args.factor;
+    if (factor == 1 || item() >= args.extent.rows) return;
+    const int row = static_cast<int>(item()), columns = args.extent.columns;
+#pragma unroll 1
+    for (int column = first_column(); column < columns; column += kWarpColumns) {
+      const auto vector = Vector<Element>::load(args.values, {0, row, column}, columns);
+      float scaled[kVectorElements];
+#pragma unroll
+      for (int i = 0; i < kVectorElements; ++i) scaled[i] = factor * widen(vector.elements[i]);
+      Vector<Element>::rounded(scaled).store(args.values, {0, row, column}, columns);
+    }
   }
 };
 

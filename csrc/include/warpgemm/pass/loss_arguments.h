@@ -68,4 +68,11 @@ struct AddTargetRows {
   Matrix grad_weight, grad_bias;  // each optional; the second is fp32
 };
 
+// Multiplies a matrix by a number in device memory. If that is 1, it touches nothing.
+struct ScaleInPlace {
+  Matrix values;
+  Extent extent;
+  const float* factor;
+};
+
 }  // namespace warpgemm::pass
