@@ -24,6 +24,7 @@ LAYERS = [
     "int8",
     "fp8",
     "functions",
+    "losses",
 ]
 
 
