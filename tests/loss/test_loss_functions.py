@@ -153,7 +153,9 @@ def test_backward_may_run_twice_and_every_run_gives_the_same_bits(device, dtype)
     x, weight, _, bias = tensors = head(600, 2000, 136, device, dtype)
     for factor in (300, 1):
         value = wg.linear_cross_entropy(*tensors) * factor
-        first, *later = (torch.autograd.grad(value, (x, weight, bias), retain_graph=keeps) for keeps in (True, True, False))
+        first, *later = (
+            torch.autograd.grad(value, (x, weight, bias), retain_graph=keeps) for keeps in (True, True, False)
+        )
         for other in (*later, results(wg.linear_cross_entropy, tensors, factor)[1:]):
             assert all(map(torch.equal, first, other))
 

@@ -56,6 +56,25 @@ def ddp(mesh):
     assert our_ops(lambda: forward(wrapped, x))["gated_mlp"] == 2
 
 
+def fused_loss(way, mesh, converts_first=True):
+    model, original, x = llamas(mesh)
+    run = wg.convert(model, fuse_loss=True) if converts_first else model
+    if way == "ddp":
+        run = nn.parallel.DistributedDataParallel(model, find_unused_parameters=not converts_first)
+    else:
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+    wg.convert(model, fuse_loss=True)
+    own = x.chunk(dist.get_world_size())[dist.get_rank()]
+    for _ in range(2):
+        original(x, labels=x).loss.backward()
+        with profiled() as events:
+            run(own, labels=own).loss.backward()
+    close([whole(p.grad) for p in model.parameters()], [p.grad for p in original.parameters()])
+    assert any(event.name == "warpgemm::linear_cross_entropy" for event in events)
+    assert "the output layer and cross entropy" in wg.report(model)
+
+
 class Stack(nn.Sequential):
     def forward(self, x):  # inside DDP, Dynamo compiles none of torch.nn's own code
         for block in self:
@@ -195,6 +214,12 @@ def ops_take_any_placements(mesh):
 
 
 CASES = {
+    **{
+        f"a fused loss under {way}, converted {'before' if first else 'after'}": partial(
+            fused_loss, way, converts_first=first
+        )
+        for way, first in itertools.product(("ddp", "fsdp"), (True, False))
+    },
     "ddp": ddp,
     "ddp, compiled, at changing lengths": partial(ddp_compiled_at_changing_lengths, True),
     "ddp on our backend, at changing lengths": partial(ddp_compiled_at_changing_lengths, False),
