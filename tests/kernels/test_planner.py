@@ -125,7 +125,7 @@ def best(work, *size):
 
 
 def test_clusters_of_four_are_chosen_only_where_they_cost_no_further_wave():
-    assert "_1x4_" in best("sparse", 3721, 1472, 1024)[0].name  # 180 tiles: two waves in any cluster
+    assert "_1x4_" in best("sparse", 1949, 4672, 1536)[0].name  # 320 tiles: three waves in any cluster
     assert "_1x2_" in best("sparse", 8192, 4096, 4096)[0].name  # 1024: eight waves, or nine in clusters of four
 
 
