@@ -161,6 +161,83 @@ def test_logits_that_are_first_read_after_the_step_raise(optimizer):
         late.logits.argmax(-1)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [lambda layer: layer.bias.data.add_(0.1), lambda layer: layer.weight.data[-1].add_(0.1), nn.Module.bfloat16],
+    ids=["the bias", "one word", "the dtype"],
+)
+def test_any_change_of_the_output_layer_is_noticed(change):
+    _, converted, batch = pair("a bias")
+    output = converted(**batch)
+    change(converted.lm_head)
+    with pytest.raises(RuntimeError, match="Read them before the optimizer's step"):
+        output.logits.argmax(-1)
+
+
+def test_a_detached_copy_outlasts_the_step():
+    original, converted, batch = pair()
+    kept = converted(**batch).logits.detach().clone()
+    converted.lm_head.weight.data.add_(1)
+    torch.testing.assert_close(kept + 0, original(**batch).logits)
+
+
+@pytest.mark.parametrize("name", ["llama", "a cap", "a bias"])
+def test_inference_mode_fuses_and_reads(device, name):
+    original, converted, batch = pair(name, device)
+    want, outside = original(**batch), converted(**batch)
+    with torch.inference_mode():
+        inside = converted(**batch)
+        assert not has_computed(inside.logits)
+        torch.testing.assert_close(inside.loss, want.loss)
+        torch.testing.assert_close(outside.logits[:, :-1].exp(), want.logits[:, :-1].exp())
+    for output in (inside, outside):
+        torch.testing.assert_close(output.logits[:, 1:].exp(), want.logits[:, 1:].exp())
+
+
+def test_a_gradient_hook_before_the_loss_takes_effect_and_a_later_one_warns():
+    def own_loss(logits, labels, **_):
+        logits.register_hook(lambda gradient: 3 * gradient)
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    original, converted, batch = pair()
+    for hook in (torch.Tensor.retain_grad, lambda logits: logits.register_hook(print)):
+        with pytest.warns(UserWarning, match="does not see the gradient"):
+            hook(converted(**batch).logits)
+    for model in (original, converted):
+        model.loss_function = own_loss
+        model(**batch).loss.backward()
+    assert_same_gradients(converted, original)
+    assert "in register_hook" in loss_line(converted)
+
+
+def test_the_logits_memory_cannot_be_swapped_or_borrowed():
+    _, converted, batch = pair()
+    logits, other = converted(**batch).logits, torch.zeros(3, 40, 200)
+    with pytest.raises(RuntimeError, match="cannot be assigned"):
+        logits.data = other
+    other.data = logits
+    with pytest.raises(RuntimeError, match="no memory of their own"):
+        other.sum()
+
+
+def test_a_label_out_of_range_raises_on_the_cpu_and_no_tokens_give_nan():
+    _, converted, batch = pair("a cap")
+    with pytest.raises(IndexError, match="200"):
+        converted(batch["input_ids"], labels=torch.full((3, 40), 200))
+    converted.loss_function = lambda logits, labels, *_, **__: F.cross_entropy(
+        logits[:, :0].flatten(0, 1), labels[0, :0]
+    )
+    assert converted(**batch).loss.isnan()
+
+
+def test_report_notices_training_without_labels():
+    _, converted, batch = pair()
+    converted.train()(batch["input_ids"])
+    assert "had no labels" in loss_line(converted)
+    converted(**batch)
+    assert " fused " in loss_line(converted)
+
+
 def test_nothing_outlives_the_output():
     _, converted, batch = pair("a cap")
     gc.disable()
@@ -334,13 +411,40 @@ def changes_the_bias_meanwhile(x, weight, target, bias):
     return F.cross_entropy(logits.flatten(0, 1), target.flatten())
 
 
-FUSABLE = [shifted, transposed, flattened]
+def meanwhile(change):
+    def function(x, weight, target, bias):
+        own = bias.detach() * 1
+        logits = F.linear(x, weight, own)
+        change(own)
+        return F.cross_entropy(logits.flatten(0, 1), target.flatten()) + bias.sum()
+
+    return function
+
+
+def of_logits(make, **keywords):
+    return lambda x, w, target, b: F.cross_entropy(make(x, w, b).flatten(0, 1), target.flatten(), **keywords) + b.sum()
+
+
+OP = torch.ops.warpgemm.linear.default
+FUSABLE = [
+    shifted,
+    transposed,
+    flattened,
+    of_logits(lambda x, w, b: OP(x, w)),
+    of_logits(lambda x, w, b: OP(x, w, bias=b)),
+]
+UNFUSABLE = [returns_logits, weights_words, cuts_words, divides_by_logits, changes_the_bias_meanwhile]
+UNFUSABLE += [
+    meanwhile(lambda bias: F.hardtanh(bias, -0.1, 0.1, True)),
+    meanwhile(lambda bias: bias.view(torch.int32).zero_()),
+    of_logits(lambda x, w, b: OP(x, w, b, residual=b.square())),
+    of_logits(lambda x, w, b: F.linear(x, w, b).to(torch.float8_e5m2).float()),
+    of_logits(lambda x, w, b: F.linear(x, w, b[:1])),
+]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize(
-    "function", [*FUSABLE, returns_logits, weights_words, cuts_words, divides_by_logits, changes_the_bias_meanwhile]
-)
+@pytest.mark.parametrize("function", FUSABLE + UNFUSABLE)
 def test_the_backend_fuses_the_loss_where_that_changes_nothing(function, dynamic):
     torch.compiler.reset()
     graphs = []

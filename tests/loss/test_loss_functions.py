@@ -378,3 +378,11 @@ def test_many_chunks_lose_no_precision_and_take_bounded_memory(dtype, tokens, ig
     for ours, theirs, wanted in zip(got[1:], eager[1:], exact[1:], strict=True):
         assert relative_error(ours, wanted) < 2 * relative_error(theirs, wanted)
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize(
+    ("function", "name"), [(wg.linear_cross_entropy, "logit_scale"), (wg.linear_log_probs, "temperature")]
+)
+def test_a_learned_scale_is_refused_and_not_left_without_its_gradient(function, name):
+    with pytest.raises(TypeError, match=f"{name} must be a Python number"):
+        function(*head(4, 10, 8, "cpu"), **{name: torch.tensor(2.0, requires_grad=True)})

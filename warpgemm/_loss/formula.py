@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 # ruff: noqa: ANN401 - the arguments may be tensors, or a graph's nodes
@@ -38,12 +39,19 @@ class Scaling:
         return {"logit_scale": self.inner * (self.outer or 1), "softcap": self.outer}
 
 
+def keeps_precision(dtype: torch.dtype) -> bool:
+    """Whether a cast of the logits to it may be left out. One to fewer than 16 bits is meant to change them."""
+    return dtype.is_floating_point and dtype.itemsize >= 2
+
+
 def parse_cross_entropy(args: Any, kwargs: Any) -> tuple[Any, Any, dict[str, Any]] | None:
     """The logits, the target and our keywords, unless the call weights the words or uses the legacy reductions."""
     bound = _CROSS_ENTROPY.bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
     if any(given[name] is not None for name in ("weight", "size_average", "reduce")):
+        return None
+    if given["reduction"] not in ("mean", "sum", "none") or isinstance(given["label_smoothing"], torch.Tensor):
         return None
     keywords = {name: given[name] for name in ("ignore_index", "reduction", "label_smoothing")}
     return given["input"], given["target"], keywords

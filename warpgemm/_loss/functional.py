@@ -22,6 +22,15 @@ def _check_plain(function: str, **tensors: Tensor | None) -> None:
             )
 
 
+def _check_numbers(function: str, **numbers: object) -> None:
+    """An op would take a tensor's value, which waits for the GPU and drops the tensor's gradient."""
+    for name, number in numbers.items():
+        if isinstance(number, Tensor):
+            raise TypeError(
+                f"warpgemm.{function}: {name} must be a Python number, not a tensor. To learn a scale, multiply x by it"
+            )
+
+
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -52,18 +61,10 @@ def linear_cross_entropy(
         z_loss: Adds this times the square of its logits' `logsumexp` to each token's loss.
     """
     _check_plain("linear_cross_entropy", x=x, weight=weight, target=target, bias=bias)
+    numbers = {"label_smoothing": label_smoothing, "softcap": softcap, "logit_scale": logit_scale, "z_loss": z_loss}
+    _check_numbers("linear_cross_entropy", **numbers)
     return _cross_entropy(
-        x,
-        weight,
-        target,
-        bias,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        softcap=softcap,
-        logit_scale=logit_scale,
-        z_loss=z_loss,
-        **modes.keywords,
+        x, weight, target, bias, ignore_index=ignore_index, reduction=reduction, **numbers, **modes.keywords
     )
 
 
@@ -117,6 +118,7 @@ def linear_log_probs(
         entropy: Whether to return the entropy of each token's distribution too, as a second result.
     """
     _check_plain("linear_log_probs", x=x, weight=weight, target=target, bias=bias)
+    _check_numbers("linear_log_probs", temperature=temperature, softcap=softcap)
     results = _log_probs(
         x, weight, target, bias, temperature=temperature, softcap=softcap, entropy=entropy, **modes.keywords
     )

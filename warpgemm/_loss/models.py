@@ -19,7 +19,7 @@ from warpgemm._mlp.layers import is_plain
 # The attribute of a model whose loss `convert` has fused, which its copies and pickles keep.
 MARK = "_warpgemm_fuses_loss"
 
-# For each model whose latest call with labels computed the logits: why.
+# For each model whose latest call in training or with labels computed the logits: why.
 unfused_losses: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
 
@@ -65,7 +65,11 @@ def deferring_logits(forward: Callable[..., Any]) -> Run:
 
     def run(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels = args[position] if position < len(args) else kwargs.get("labels")
-        if labels is None or _is_traced() or layer_obstacle(layer := model.get_output_embeddings()):
+        if _is_traced():
+            return forward(model, *args, **kwargs)
+        if labels is None and model.training and torch.is_grad_enabled():
+            unfused_losses[model] = "in training had no labels, as under a Trainer that computes the loss itself"
+        if labels is None or layer_obstacle(layer := model.get_output_embeddings()):
             return forward(model, *args, **kwargs)
         calls: list[OutputLayerCall] = []
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from warpgemm._convert.fusion.canonical import are_equal, example, layer, shape_of
 from warpgemm._convert.fusion.formulas import is_in_place, operation
 from warpgemm._convert.fusion.patterns import has_no_effect, nodes_between
-from warpgemm._loss.formula import Scaling, parse_cross_entropy
+from warpgemm._loss.formula import Scaling, keeps_precision, parse_cross_entropy
 from warpgemm._runtime import modes
 
 # ruff: noqa: ANN401 - a node's arguments may be anything
@@ -32,14 +32,15 @@ def _number(value: Any) -> Any:
     return float(traced) if isinstance(traced, (torch.SymFloat, torch.SymInt)) and traced.node.has_hint() else value
 
 
-def _is_layer(node: fx.Node) -> bool:
-    """As the backend marks one, or as a converted layer calls our op."""
-    if node.target is not torch.ops.warpgemm.linear.default:
-        return node.target is layer
-    _, weight, bias, *others = node.args
-    options = [*others, *(node.kwargs.get(name) for name in ("activation", "out_dtype", "op_class"))]
+def _operands(node: fx.Node) -> tuple[Any, Any, Any] | None:
+    """The input, weight and bias of a plain layer: one that the backend has marked, or a call of our op."""
+    if node.target not in (layer, torch.ops.warpgemm.linear.default):
+        return None
+    given = {**dict(zip(("x", "weight", "bias", "residual"), node.args, strict=False)), **node.kwargs}
+    x, weight, bias = (given.pop(name, None) for name in ("x", "weight", "bias"))
+    is_plain = all(option is None or name in modes.keywords for name, option in given.items())
     is_row = bias is None or are_equal(shape_of(bias), example(node).shape[-1:])
-    return example(weight).dim() == 2 and is_row and all(option is None for option in options)
+    return (x, weight, bias) if is_plain and is_row and (node.target is layer or example(weight).dim() == 2) else None
 
 
 def _only_asks_sizes(user: fx.Node) -> bool:
@@ -51,17 +52,31 @@ def _run_before(loss: fx.Node, logits: Any) -> list[fx.Node] | None:
     run = [loss]
     while shape_of(logits) is not None and all(user is run[0] or _only_asks_sizes(user) for user in logits.users):
         run.insert(0, logits)
-        if _is_layer(logits):
+        if _operands(logits):
             return run[:-1]
         operands = [one for one in logits.args[:2] if example(one) is not None]
         logits = operands[0] if operands and operation(logits) == "mul" else next(iter(logits.args), None)
     return None
 
 
-def _leaves_operands_alone(node: fx.Node) -> bool:
-    """Whether the layer's product may move past it. It may change labels in place, but no floats and no mode."""
+def _is_read_by(node: fx.Node, tensor: Any) -> bool:
+    """Whether an argument shares its memory. One that the backend has transposed has no example of its own."""
+    return any(
+        _is_read_by(one, tensor) if example(one) is None else example(one).untyped_storage() is tensor.untyped_storage()
+        for one in node.all_input_nodes
+    )
+
+
+def _leaves_alone(node: fx.Node, product: fx.Node) -> bool:
+    """Whether the product may move past the node. That may change labels in place, but no operand and no mode."""
     if is_in_place(node) or operation(node) == "setitem":
-        return isinstance(changed := _traced(node.args[0]), Tensor) and not changed.is_floating_point()
+        changed = _traced(node.args[0])
+        is_labels = isinstance(changed, Tensor) and not changed.is_floating_point()
+        return is_labels and not _is_read_by(product, changed)
+    result = _traced(node)
+    returns_argument = isinstance(result, Tensor) and any(result is _traced(one) for one in node.all_input_nodes)
+    if returns_argument and _is_read_by(product, result):  # as with `inplace`
+        return False
     is_function = bool(operation(node)) and "out" not in node.kwargs and isinstance(_traced(node), Tensor)
     return is_function or has_no_effect(node)
 
@@ -88,7 +103,7 @@ def _steps(run: list[fx.Node]) -> tuple[Scaling, list[Any]] | None:
     indices, is_reshaped = [], False
     for before, node in pairwise(run):
         name, source, result = operation(node), example(before), example(node)
-        if name in _COPIES and result.device == source.device:
+        if name in _COPIES and result.device == source.device and keeps_precision(result.dtype):
             continue
         if name in _RESHAPES and result.dtype == source.dtype and are_equal(result.shape[-1:], source.shape[-1:]):
             is_reshaped = True
@@ -109,17 +124,19 @@ def _fuse(loss: fx.Node) -> None:
     if getattr(_traced(target), "dtype", None) != torch.long or not (is_transposed or example(run[-1]).dim() == 2):
         return
     steps = _steps(run[:-1] if is_transposed else run)
-    if not steps or not all(node in run or _leaves_operands_alone(node) for node in nodes_between(run[0], loss)):
+    if not steps or not (operands := _operands(run[0])):
+        return
+    if not all(node in run or _leaves_alone(node, run[0]) for node in nodes_between(run[0], loss)):
         return
 
-    (scaling, indices), (x, weight, bias), graph = steps, run[0].args[:3], loss.graph
+    (scaling, indices), (x, weight, bias), graph = steps, operands, loss.graph
     keywords |= {"label_smoothing": _number(keywords["label_smoothing"]), **scaling.keywords(), **modes.keywords}
     with graph.inserting_before(loss):
         for index in indices:
             x = graph.call_method("__getitem__", (x, index))
         rows = graph.call_method("reshape", (x, -1, graph.call_method("size", (weight, 1))))
-        operands = rows, weight, graph.call_method("flatten", (target,)), bias
-        fused = graph.call_function(torch.ops.warpgemm.linear_cross_entropy.default, operands, keywords)
+        tensors = rows, weight, graph.call_method("flatten", (target,)), bias
+        fused = graph.call_function(torch.ops.warpgemm.linear_cross_entropy.default, tensors, keywords)
         if keywords["reduction"] == "none":
             fused = graph.call_method("view_as", (fused, target))
         fused = graph.call_method("to", (fused, example(loss).dtype))

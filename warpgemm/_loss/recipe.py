@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpgemm._linear.functional import has_subclass
-from warpgemm._loss.formula import Scaling
+from warpgemm._loss.formula import Scaling, keeps_precision
 
 # ruff: noqa: ANN401 - an op's arguments may be anything
 
@@ -31,10 +31,10 @@ class Recipe:
         """With one more op, if that can wait."""
         if op in _COPIES:
             is_same_device = kwargs.get("device") in (None, before.device)
-            return self if is_same_device and (kwargs.get("dtype") or before.dtype).is_floating_point else None
+            return self if is_same_device and keeps_precision(kwargs.get("dtype") or before.dtype) else None
         if op in _RESHAPES:
             shape = op(on_meta(before), *args).shape
-            return self._with_step(_aten.reshape, [*shape[:-1], -1]) if shape[-1:] == before.shape[-1:] else None
+            return self._with_step(_reshape_rows, shape[:-1]) if shape[-1:] == before.shape[-1:] else None
         if op is _aten.slice.Tensor:
             if args and args[0] % before.dim() == before.dim() - 1:
                 return self if op(on_meta(before), *args).shape == before.shape else None
@@ -46,6 +46,10 @@ class Recipe:
 
     def _with_step(self, *step: Any) -> "Recipe":
         return replace(self, row_steps=(*self.row_steps, step))
+
+
+def _reshape_rows(x: Tensor, leading: torch.Size) -> Tensor:
+    return x.reshape(*leading, x.shape[-1])
 
 
 def on_meta(tensor: Any) -> Any:

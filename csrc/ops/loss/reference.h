@@ -3,10 +3,9 @@
 #pragma once
 
 #include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
 
+#include <algorithm>
 #include <limits>
-#include <vector>
 
 #include "ops/linear/gemm.h"
 #include "ops/loss/formulas.h"
@@ -23,15 +22,26 @@ struct Chunk {
 
   [[nodiscard]] Tensor own(const Tensor& of_all) const { return as_rows(of_all).narrow_symint(0, first, count); }
 
+  // Results that were kept apart until the end would pin the freed logits in the CPU's heap.
+  void store(const Tensor& rows, Tensor& of_all, const c10::SymInt& tokens) const {
+    if (!of_all.defined()) of_all = rows.new_empty_symint({tokens, rows.sym_size(1)});
+    of_all.narrow_symint(0, first, count).copy_(rows);
+  }
+
   // The logits, without the target's.
   [[nodiscard]] Tensor others() const {
     return logits.clamp_min(epilogue::kMaskedLogit).masked_fill(is_target, epilogue::kMaskedLogit);
   }
 };
 
+// About seven tensors of a chunk's logits exist at once, but each chunk also adds to the weight's whole gradient.
+inline std::int64_t tokens_a_chunk(std::int64_t words) {
+  constexpr std::int64_t kUsualTokens = 256, kFewestLogits = 1 << 22, kMostLogits = 1 << 25;
+  return std::clamp(kUsualTokens, ceil_div(kFewestLogits, words), ceil_div(kMostLogits, words));
+}
+
 // ATen's sums depend on the number of rows, so for batch invariance a chunk is one token.
 inline void each_chunk(const Head& head, auto use) {
-  constexpr std::int64_t kMostLogits = std::int64_t{1} << 25;
   const c10::SymInt tokens = head.target.sym_numel();
   const c10::SymInt words = head.weight.sym_size(0);
   const Tensor each_word = at::arange(words, head.target.options());
@@ -48,14 +58,14 @@ inline void each_chunk(const Head& head, auto use) {
     use(chunk);
   };
   if (tokens.is_symbolic() || words.is_symbolic() || tokens == 0) return use_chunk(0, tokens);
-  const std::int64_t step = head.request.batch_invariant ? 1 : ceil_div(kMostLogits, words.expect_int());
+  const std::int64_t step = head.request.batch_invariant ? 1 : tokens_a_chunk(words.expect_int());
   for (std::int64_t first = 0; first < tokens; first += step)
     use_chunk(first, std::min(step, tokens.expect_int() - first));
 }
 
 inline Tensor statistics(const Head& head, bool wants_sum) {
   const NoAutocast no_autocast;
-  std::vector<Tensor> parts;
+  Tensor of_all;
   each_chunk(head, [&](const Chunk& chunk) {
     const Tensor out_of_range = chunk.is_target.any(1).logical_not();
     const Tensor target_logit = chunk.logits.where(chunk.is_target, 0).sum(1);
@@ -65,9 +75,9 @@ inline Tensor statistics(const Head& head, bool wants_sum) {
     const Tensor all = at::stack({target_logit.masked_fill(out_of_range, std::numeric_limits<double>::quiet_NaN()),
                                   log_sum, -(logs.exp() * logs).sum(1), wants_sum ? chunk.logits.sum(1) : log_sum * 0},
                                  1);
-    parts.push_back(all.masked_fill(chunk.is_ignored, 0));
+    chunk.store(all.masked_fill(chunk.is_ignored, 0), of_all, head.target.sym_numel());
   });
-  return at::_unsafe_view_symint(at::cat(parts), head.statistics_sizes());
+  return at::_unsafe_view_symint(of_all, head.statistics_sizes());
 }
 
 // From the gradient of the statistics: see epilogue::LogitGradient.
@@ -84,7 +94,7 @@ struct LogitCoefficients {
 inline TensorTriple head_gradients(const Head& head, const Tensor& statistics, const Tensor& gradient, Wanted wanted) {
   const NoAutocast no_autocast;
   const at::ScalarType dtype = head.x.scalar_type();
-  std::vector<Tensor> of_x;
+  Tensor of_x;
   Tensor of_weight;
   Tensor of_bias;
   const auto accumulate = [](Tensor& total, const Tensor& part) { total = total.defined() ? total + part : part; };
@@ -95,9 +105,10 @@ inline TensorTriple head_gradients(const Head& head, const Tensor& statistics, c
     const Tensor of_logits = own.of_target.where(chunk.is_target, logs.exp() * (own.of_others + own.of_logs * logs));
     const Tensor of_layer = head.times_slope(of_logits + own.of_all, chunk.logits).masked_fill(chunk.is_ignored, 0);
     const Tensor rounded = of_layer.to(dtype);
-    if (wanted.x)
-      of_x.push_back(
-          dispatch<Gemm>(Call{.a = rounded, .b = head.weight.t(), .out_dtype = dtype, .request = head.request}));
+    if (wanted.x) {
+      const Call product{.a = rounded, .b = head.weight.t(), .out_dtype = dtype, .request = head.request};
+      chunk.store(dispatch<Gemm>(product), of_x, head.target.sym_numel());
+    }
     if (wanted.weight) {
       accumulate(of_weight, dispatch<Gemm>(Call{.a = rounded.t(),
                                                 .b = chunk.x.t(),
@@ -107,7 +118,7 @@ inline TensorTriple head_gradients(const Head& head, const Tensor& statistics, c
     if (wanted.bias) accumulate(of_bias, of_layer.sum(0));
   });
   const auto unwanted = [&] { return head.x.new_empty({0}); };
-  return {wanted.x ? at::_unsafe_view_symint(at::cat(of_x), head.x.sym_sizes()) : unwanted(),
+  return {wanted.x ? at::_unsafe_view_symint(of_x, head.x.sym_sizes()) : unwanted(),
           wanted.weight ? of_weight.to(dtype).contiguous() : unwanted(), wanted.bias ? of_bias.to(dtype) : unwanted()};
 }
 

@@ -62,7 +62,8 @@ class CostModel {
     const int usable = std::max(arch::sms_in_clusters(sms_, kernel.cluster_size()), 1);
     const double waves = std::ceil(static_cast<double>(blocks) / usable);
 
-    const double loop = k_tiles * k_tile(kernel, split, blocks, waves) * power_factor(kernel);
+    const double loop = k_tiles * k_tile(kernel, split, blocks, waves) * power_factor(kernel) *
+                        long_run_factor(kernel, waves * k_tiles);
     const double ending = epilogue(kernel);
     const double paid_waves = waves - (rates_.spare_power * (waves - filled));
     // Ping-pong hides each epilogue but the last, the better the shorter it is beside the loop. But each of the
@@ -159,6 +160,14 @@ class CostModel {
     constexpr double kProductsToReachLimit = 5e10;
     const double share = std::min(1.0 * problem_.m * problem_.n * problem_.k / kProductsToReachLimit, 1.0);
     return kernel.cluster_size() == 1 ? 1 + (share * rates_.power_without_multicast) : 1;
+  }
+
+  // In a weight's gradient that takes milliseconds, some runs of a ping-pong kernel are 10 to 25% slower than others,
+  // while a cooperative kernel's time holds. Such runs are too rare in a sweep for this to be fitted.
+  static double long_run_factor(const Kernel& kernel, double k_tiles_a_block) {
+    constexpr double kLongRun = 4000, kExpectedLoss = 1.1;
+    const bool is_at_risk = kernel.schedule == Schedule::PingPong && kernel.major_a == Major::MN;
+    return is_at_risk && k_tiles_a_block > kLongRun ? kExpectedLoss : 1;
   }
 
   // What one block reads from L2 for a k-tile.
