@@ -26,6 +26,7 @@ def right_arguments(name, device):
         randn(*shape, device=device)
         for shape in [(ROWS, DEPTH), (ROWS, COLUMNS), (COLUMNS, DEPTH), (DEPTH, COLUMNS), (COLUMNS,)]
     )
+    statistics = torch.rand(ROWS, 4, device=device)
     sparse = packed_layer("sparse", COLUMNS, DEPTH, device).weight
     packed = {"values": sparse.values.detach(), "metadata": sparse.metadata, "scheme": 0, "group": 64}
     known = {
@@ -34,11 +35,14 @@ def right_arguments(name, device):
         **dict.fromkeys(["bias", "b1", "gate_bias", "up_bias"], bias),
         **dict.fromkeys(["c", "residual", "incoming", "preactivation", "up_preactivation"], y),
         **dict.fromkeys(["saves", "wants_gradient", "wants_bias_gradient", "wants_hidden"], True),
+        **dict.fromkeys(["averages", "wants_x", "wants_weight", "wants_bias", "wants_sum"], True),
         **dict.fromkeys(SIZES, DEPTH),
+        **{"target": torch.arange(ROWS, device=device), "statistics": statistics, "factor": statistics[0, 0]},
+        **{"ignore_index": -100, "scale": 1.0, "softcap": 30.0, "label_smoothing": 0.0, "z_loss": 0.0},
         **{"alpha": 1, "beta": 1, "a_scale": None, **packed},
     }
     if name.startswith("_") and name not in ("_activate", "_packed_linear"):
-        known |= {"activation": 1, "op_class": -1, "arch": -1}
+        known |= {"activation": 1, "op_class": -1, "arch": -1, "batch_invariant": False}
         known |= dict.fromkeys(["dtype", "out_dtype"], DTYPE_CODES[torch.bfloat16])
     else:
         known["activation"] = "relu"
@@ -48,6 +52,8 @@ def right_arguments(name, device):
         "mlp": {"w2": down, "b2": x[0], "residual": x},
         "gated_mlp": {"down_weight": down, "down_bias": x[0], "residual": x},
         "_hidden_backward": {"incoming": x},
+        "_logit_statistics_backward": {"incoming": statistics},
+        "_rescale": {"values": x},
         "quantize_rows": {"dtype": torch.int8},
         "_quantize_rows": {"dtype": 1},
         "scaled_linear": {
@@ -63,9 +69,10 @@ def faults(schema, arguments):
     dtypes = {argument.name for argument in schema.arguments if "ScalarType" in str(argument.real_type)}
     tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
     for name, tensor in tensors.items():
-        yield "dtype", name, tensor.long()
+        yield "dtype", name, tensor.float() if name == "target" else tensor.long()
         if len(tensors) > 1:
-            yield "shape", name, tensor.new_zeros([2 * size + 64 for size in tensor.shape])
+            if (schema.name, name) != ("warpgemm::_rescale", "values"):  # which may have any shape
+                yield "shape", name, tensor.new_zeros([2 * size + 64 for size in tensor.shape] or [2])
             yield "device", name, tensor.to("meta")
             if tensor.is_cuda:
                 yield "device", name, tensor.cpu()
@@ -106,8 +113,8 @@ def test_each_wrong_argument_is_refused(device, name):
 def test_rows_past_the_limit_are_refused(name):
     arguments = right_arguments(name, "cuda")
     for key, value in arguments.items():
-        if isinstance(value, torch.Tensor) and len(value) == ROWS:
-            arguments[key] = value[:1].expand(2**31, -1)
+        if isinstance(value, torch.Tensor) and value.shape[:1] == (ROWS,):
+            arguments[key] = value[:1].expand(2**31, *value.shape[1:])
     with pytest.raises(ValueError, match="2147483648 rows, but the limit is 2147482624"):
         call(name, arguments)
 

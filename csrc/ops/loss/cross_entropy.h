@@ -125,7 +125,7 @@ class ChunkedCrossEntropy {
 
   // Each chunk reads and writes the whole gradient of the weight, so they are as large as memory allows. With more
   // chunks than kMostRoundings, that gradient is added up in fp32.
-  static constexpr std::int64_t kChunkBytes = std::int64_t{1100} << 20;
+  static constexpr std::int64_t kChunkBytes = 1100 * kMiB;
   static constexpr std::size_t kMostRoundings = 4;
   // Beyond this, the exponentials' products could overflow, and x times their factor could underflow.
   static constexpr double kLargestExponent = 50;

@@ -12,6 +12,8 @@ namespace warpgemm::ops {
   "(Tensor x, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float scale, float softcap, " \
   "int arch, bool batch_invariant"
 
+inline constexpr std::int64_t kMiB = std::int64_t{1024} * 1024;
+
 // The last dimension of a tensor of statistics, as in pass::Statistics. Those of an ignored token are zero.
 enum Statistic : std::uint8_t { kTargetLogit, kLogSum, kEntropy, kSum, kStatistics };
 

@@ -36,7 +36,7 @@ struct Chunk {
 
 // About seven tensors of a chunk's logits exist at once, but each chunk also adds to the weight's whole gradient.
 inline std::int64_t tokens_a_chunk(std::int64_t words) {
-  constexpr std::int64_t kUsualTokens = 256, kFewestLogits = 1 << 22, kMostLogits = 1 << 25;
+  constexpr std::int64_t kUsualTokens = 256, kFewestLogits = 4 * kMiB, kMostLogits = 32 * kMiB;
   return std::clamp(kUsualTokens, ceil_div(kFewestLogits, words), ceil_div(kMostLogits, words));
 }
 

@@ -31,9 +31,10 @@ struct Rescale {
   [[nodiscard]] Tensor cuda() const {
     const Gpu gpu(values);
     if (!gpu.has_code()) return reference();
+    const Extent extent = extent_of(values);
     Tensor folded = values;
     Tensor output = gpu.allocate(values.sizes(), values.scalar_type());
-    gpu.launch_pass(pass::StoredAccumulator{.extent = extent_of(values), .first = rows_of(values).view(folded)},
+    gpu.launch_pass(pass::StoredAccumulator{.extent = extent, .first = rows_of(values).view(folded)},
                     epilogue::Rescale{.factor = column_of(factor.view(1)), .output = matrix_of(output)},
                     data_type(values.scalar_type()));
     return output;

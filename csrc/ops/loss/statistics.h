@@ -30,7 +30,7 @@ struct LogitStatistics {
   [[nodiscard]] Tensor reference() const { return reference::statistics(head, wants_sum); }
 
   [[nodiscard]] Tensor cuda() const {
-    constexpr std::int64_t kChunkBytes = std::int64_t{256} << 20;
+    constexpr std::int64_t kChunkBytes = 256 * kMiB;
     if (!SortedHead::has_kernels(head)) return reference();
     const reference::NoAutocast no_autocast;
     const SortedHead sorted(head);
@@ -125,7 +125,7 @@ struct LogitStatisticsBackward {
 
   // Equal chunks. Shorter than kFewest, they would spend their time on adding to x's gradient.
   [[nodiscard]] std::int64_t words_a_chunk(std::int64_t tokens) const {
-    constexpr std::int64_t kChunkBytes = std::int64_t{768} << 20, kFewest = 2048, kMultiple = 768;
+    constexpr std::int64_t kChunkBytes = 768 * kMiB, kFewest = 2048, kMultiple = 768;
     const std::int64_t words = head.weight.size(0);
     const std::int64_t chunks = ceil_div(words, std::max(kChunkBytes / 2 / tokens, kFewest));
     return std::min(round_up(ceil_div(words, chunks), kMultiple), words);
