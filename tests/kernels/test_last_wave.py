@@ -6,25 +6,20 @@ import pytest
 import torch
 from support.kernel_runner import ACTIVATION_CODES, DTYPE_CODES
 from support.oracle import gpu_kernels, profiled
+from support.planning import plan
 
 import warpgemm as wg
 from benchmarks.shapes import draw
-from warpgemm import _C
 
-H100 = {"device": (90, 132, 227 * 1024), "build": [(90, False)]}
 SIZES = [size for size in draw("middle_rows", 300, 1) + draw("many_rows", 600, 1) if math.prod(size) < 2e11]
 
 
-def reason(m, n, k, transposed=(False, False), **request):
-    x, w = (
-        torch.empty((k, rows) if flip else (rows, k), dtype=torch.bfloat16, device="meta")
-        for rows, flip in zip((m, n), transposed, strict=True)
-    )
-    return _C._explain_for(x.T if transposed[0] else x, w.T if transposed[1] else w, **H100, **request).reason
+def reason(*size, **request):
+    return plan(*size, **request).reason
 
 
 def sizes_cut_along(side, transposed=(False, False)):
-    return [size for size in SIZES if f"{side} would leave a wave mostly idle" in reason(*size, transposed)]
+    return [size for size in SIZES if f"{side} would leave a wave mostly idle" in reason(*size, transposed=transposed)]
 
 
 def test_only_a_long_product_with_a_ragged_last_wave_is_cut():

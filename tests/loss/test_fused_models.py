@@ -421,8 +421,8 @@ def meanwhile(change):
     return function
 
 
-def of_logits(make, **keywords):
-    return lambda x, w, target, b: F.cross_entropy(make(x, w, b).flatten(0, 1), target.flatten(), **keywords) + b.sum()
+def of_logits(make):
+    return lambda x, w, target, b: F.cross_entropy(make(x, w, b).flatten(0, 1), target.flatten()) + b.sum()
 
 
 OP = torch.ops.warpgemm.linear.default
