@@ -72,9 +72,9 @@ class LossCase:
         steps = {name: partial(_step, f, x, weight, target) for name, f in {"warpgemm": self.ours, **_peers()}.items()}
         expected = steps["eager"]()
         for name, step in steps.items():
-            errors = [float((got - want).norm() / want.norm()) for got, want in zip(step(), expected, strict=True)]
-            if not max(errors) < 0.05:
-                raise RuntimeError(f"{name} is wrong at {self.size}, {self.work}: relative error {max(errors):.1e}")
+            for got, want in zip(step(), expected, strict=True):
+                if not (error := float((got - want).norm() / want.norm())) < 0.05:
+                    raise RuntimeError(f"{name} is wrong at {self.size}, {self.work}: relative error {error:.1e}")
 
         logits = F.linear(x.detach(), weight.detach()).requires_grad_()
         (gradient,) = torch.autograd.grad(F.cross_entropy(logits.float(), target), logits)
