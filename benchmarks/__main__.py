@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 import torch._inductor.config
 
-from benchmarks import cliffs, drawn, loss, models, packed, report, suites
+from benchmarks import cliffs, drawn, layers, loss, models, packed, report, suites
 from benchmarks.measure import Result, measure
 from benchmarks.shapes import FITTING_SEEDS, PUBLISHED_SEED
 
-AnyCase = suites.Case | models.ModelCase | loss.LossCase
+AnyCase = suites.Case | models.ModelCase | loss.LossCase | layers.LayerCase
 
 PROGRESS_SECONDS = 5
 
@@ -48,6 +48,8 @@ def _cases(suite: str, options: argparse.Namespace) -> Iterator[AnyCase]:
         return cliffs.cases(suite)
     if suite == "loss":
         return loss.cases()
+    if suite == "layers":
+        return layers.cases()
     if suite in suites.PACKED_NAMES:
         return packed.cases(suite)
     return models.cases(suite) if suite in suites.MODEL_NAMES else suites.cases(suite, options.autotune)

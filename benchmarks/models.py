@@ -1,5 +1,6 @@
 """Suite models: whole Hugging Face models with random weights, converted against unconverted."""
 
+import contextlib
 import copy
 import gc
 from collections.abc import Callable, Iterator
@@ -28,6 +29,30 @@ LLAMA_1B: Inputs = {
     "vocab_size": 128256,
     "tie_word_embeddings": True,
 }
+LLAMA_8B: Inputs = LLAMA_1B | {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "tie_word_embeddings": False,
+}
+QWEN3_SMALLEST: Inputs = LLAMA_1B | {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
+GEMMA3_1B: Inputs = LLAMA_1B | {
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "sliding_window": 512,
+    "vocab_size": 262144,
+}
 PROMPT_TOKENS, CACHE_TOKENS = 128, 256
 
 
@@ -41,27 +66,44 @@ def _vit() -> tuple[nn.Module, Inputs]:
     return transformers.ViTModel(transformers.ViTConfig()), {"pixel_values": images}
 
 
-def _llama() -> tuple[nn.Module, Inputs]:
-    config = transformers.LlamaConfig(**LLAMA_1B)
-    tokens = torch.randint(config.vocab_size, (4, 2048))
-    return transformers.LlamaForCausalLM(config), {"input_ids": tokens, "use_cache": False}
+def _decoder(config: Any, sequences: int = 4, tokens: int = 2048) -> tuple[nn.Module, Inputs]:  # noqa: ANN401
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
+    return model, {"input_ids": torch.randint(config.vocab_size, (sequences, tokens)), "use_cache": False}
 
 
-MODELS = {"BERT-base": _bert, "ViT-B/16": _vit, "Llama-3.2-1B": _llama}
+_BUILDERS: dict[str, Callable[[], tuple[nn.Module, Inputs]]] = {
+    "BERT-base": _bert,
+    "ViT-B/16": _vit,
+    "Llama-3.2-1B": lambda: _decoder(transformers.LlamaConfig(**LLAMA_1B)),
+    "Llama-3-8B": lambda: _decoder(transformers.LlamaConfig(**LLAMA_8B), 1, 4096),
+    "Qwen3-0.6B": lambda: _decoder(transformers.Qwen3Config(**QWEN3_SMALLEST)),
+    "Gemma-3-1B": lambda: _decoder(transformers.Gemma3TextConfig(**GEMMA3_1B), 2),
+}
+MODELS = ("BERT-base", "ViT-B/16", "Llama-3.2-1B")  # of this file's suites
 
 
-def _inference(model: nn.Module, inputs: Inputs) -> Step:
+def build(name: str) -> tuple[nn.Module, Inputs]:
+    """The model in bf16, and a batch for it."""
+    model, inputs = _BUILDERS[name]()
+    return model.bfloat16(), inputs
+
+
+def inference(model: nn.Module, inputs: Inputs) -> Step:
+    """One forward pass."""
     model.eval()
     return torch.no_grad()(lambda: model(**inputs)[0])
 
 
-def _training(model: nn.Module, inputs: Inputs) -> Step:
+def training(model: nn.Module, inputs: Inputs, precision: torch.autocast | None = None) -> Step:
     """Forward and backward, with the model's dropout. A language model has its own loss; an encoder, a stand-in."""
     has_loss = "use_cache" in inputs
     model.train()
 
     def step() -> Tensor:
-        loss: Tensor = model(**inputs, labels=inputs["input_ids"])[0] if has_loss else model(**inputs)[0].abs().mean()
+        with precision or contextlib.nullcontext():
+            loss: Tensor = (
+                model(**inputs, labels=inputs["input_ids"])[0] if has_loss else model(**inputs)[0].abs().mean()
+            )
         loss.backward()
         model.zero_grad()
         return loss.detach()
@@ -76,15 +118,15 @@ def _compiled(work: Callable[[nn.Module, Inputs], Step], model: nn.Module, input
 
 def _lora(targets: str | list[str], model: Any, inputs: Inputs) -> Step:  # noqa: ANN401
     """With peft's defaults, which keep the adapters in fp32."""
-    return _training(peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=targets)), inputs)
+    return training(peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=targets)), inputs)
 
 
 @torch.no_grad()
-def _decode(batch: int, model: Any, inputs: Inputs) -> Step:  # noqa: ANN401
+def decode(batch: int, model: Any, inputs: Inputs) -> Step:  # noqa: ANN401
     """One token's step on a static cache, as a CUDA graph."""
     tokens = inputs["input_ids"].view(batch, -1)
     cache: Any = transformers.StaticCache(model.config, max_cache_len=CACHE_TOKENS)
-    model.eval()(tokens[:, :PROMPT_TOKENS], past_key_values=cache)
+    model.eval().forward(tokens[:, :PROMPT_TOKENS], past_key_values=cache)  # which is never compiled
     token, logits = tokens[:, PROMPT_TOKENS, None].clone(), []
 
     def step() -> None:
@@ -110,8 +152,8 @@ class ModelCase:
         gc.collect()
         torch.cuda.empty_cache()
         with torch.device("cuda"):
-            original, inputs = MODELS[self.model]()
-        converted = wg.convert(copy.deepcopy(original.bfloat16()))
+            original, inputs = build(self.model)
+        converted = wg.convert(copy.deepcopy(original))
         steps = {"warpgemm": self.step(converted, inputs), "original": self.step(original, inputs)}
         ours, theirs = (step().flatten()[: 2**24].float() for step in steps.values())
         if not (error := float((ours - theirs).norm() / theirs.norm())) < 0.05:
@@ -130,13 +172,13 @@ def cases(suite: str) -> Iterator[ModelCase]:
     """Of suite models, or of suite compiled, which spends minutes compiling."""
     for name in MODELS:
         if suite == "compiled":
-            yield ModelCase("inference", name, partial(_compiled, _inference), suite)
-            yield ModelCase("training step", name, partial(_compiled, _training), suite)
+            yield ModelCase("inference", name, partial(_compiled, inference), suite)
+            yield ModelCase("training step", name, partial(_compiled, training), suite)
             continue
-        yield ModelCase("inference", name, _inference)
-        yield ModelCase("training step", name, _training)
+        yield ModelCase("inference", name, inference)
+        yield ModelCase("training step", name, training)
         yield ModelCase("LoRA step, every layer", name, partial(_lora, "all-linear"))
         attention = ["query", "value"] if name == "BERT-base" else ["q_proj", "v_proj"]
         yield ModelCase("LoRA step, queries and values", name, partial(_lora, attention))
     for batch in (1, 16) if suite == "models" else ():
-        yield ModelCase("decode", "Llama-3.2-1B", partial(_decode, batch), size=f"Llama-3.2-1B, batch {batch}")
+        yield ModelCase("decode", "Llama-3.2-1B", partial(decode, batch), size=f"Llama-3.2-1B, batch {batch}")

@@ -3,6 +3,7 @@
 from warpgemm import _backend, _pickling
 from warpgemm._convert.conversion import convert, revert
 from warpgemm._convert.report import report
+from warpgemm._layer.functional import add_layer_norm, add_rms_norm, qkv_linear
 from warpgemm._linear.functional import explain, gemm, linear
 from warpgemm._linear.modules import FusedLinear, Linear
 from warpgemm._loss.functional import linear_cross_entropy, linear_log_probs
@@ -27,6 +28,8 @@ __all__ = [
     "QuantizedLinear",
     "SparseLinear",
     "SparseWeight",
+    "add_layer_norm",
+    "add_rms_norm",
     "batch_invariant",
     "compress",
     "convert",
@@ -42,6 +45,7 @@ __all__ = [
     "linear_log_probs",
     "mlp",
     "prune",
+    "qkv_linear",
     "quantize_rows",
     "report",
     "revert",

@@ -13,7 +13,8 @@ import torch._inductor.config
 from torch import fx
 
 from warpgemm._convert.fusion.canonical import are_equal, example, layer, mark_layers, shape_of
-from warpgemm._convert.fusion.patterns import Fusion, Rewriter
+from warpgemm._convert.fusion.patterns import Fusion
+from warpgemm._convert.fusion.rewriting import Rewriter
 from warpgemm._loss.pattern import fuse_losses
 from warpgemm._runtime import modes, native
 from warpgemm._runtime.recomputation import has_memory_budget
@@ -24,6 +25,12 @@ from warpgemm._runtime.recomputation import has_memory_budget
 class _OpRewriter(Rewriter):
     def is_layer(self, node: fx.Node) -> bool:
         return node.target is layer
+
+    def is_vector(self, node: fx.Node) -> bool:
+        return node.op in ("placeholder", "get_attr") and len(shape_of(node) or ()) == 1
+
+    def argument_for(self, layer: fx.Node) -> Any:
+        return layer.args[1:]
 
     def allows(self, fusion: Fusion) -> bool:
         """Nothing may broadcast or promote, and the result must have the layout that it had."""

@@ -58,6 +58,7 @@ plan::Kernel describe_hopper() {
   description.instruction = kIsSparse ? "wgmma.sp" : "wgmma";
   description.takes_transposed_copies =
       kBytesOf<Element> != 2 || kIsPacked<Element> || Kernel::Epilogue::kName != "linear";
+  description.takes_terms = Kernel::kTakesTerms;
   description.is_lean = !Config::kHasDirectIo;
   if (description.is_lean) description.activations = Config::kStagedActivations;
   description.can_split_in_workspace &= Kernel::kHasDirectIo;  // the workspace is fp32

@@ -92,6 +92,11 @@ struct Backward128x128     : PingPong<Shape<128, 128>, 5, 64, 4> {};
 // The loss's epilogues are long, and their vectors take shared memory from the staging buffers.
 struct Logits128x192 : PingPong<Shape<128, 192>, 5, 32, 2, Shape<2, 1>> {};
 
+// The queries', keys' and values' epilogue needs whole heads in a tile, so these all have 128 columns.
+struct Heads256x128Cluster2 : Cooperative<Shape<256, 128>,    4, 64, 2, Shape<1, 2>> {};
+struct Heads128x128Cluster2 : PingPong   <Shape<128, 128>,    6, 64, 2, Shape<2, 1>> {};
+struct Heads16x128          : Cooperative<Shape< 16, 128, 2>, 3, 64, 2> {};
+
 // A packed weight's rows are wgmma's 64, so here it is N that divides among the warpgroups, and M that can be 16.
 // Clusters of four read the least from L2, but leave some SMs idle: they win where that costs no further wave.
 struct Sparse256x128Cluster4 : Cooperative<Shape<256, 128>,    5, 32, 2, Shape<1, 4>> {};

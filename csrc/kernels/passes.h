@@ -5,7 +5,9 @@
 
 #include "warpgemm/kernel/queue.h"
 #include "warpgemm/pass/arguments.h"
+#include "warpgemm/pass/heads_arguments.h"
 #include "warpgemm/pass/loss_arguments.h"
+#include "warpgemm/pass/norm_arguments.h"
 
 namespace warpgemm::kernels {
 
@@ -16,8 +18,12 @@ cudaError_t launch(const pass::StoredAccumulator& acc, const Epilogue& epilogue,
 
 cudaError_t launch(const pass::Unpacking& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::RowQuantization& args, const kernel::Queue& queue);
+cudaError_t launch(const pass::Norm& args, const kernel::Queue& queue);
+cudaError_t launch(const pass::NormBackward& args, const kernel::Queue& queue);
 
 // These take 16-bit elements.
+cudaError_t launch(const pass::RotateHeads& args, const kernel::Queue& queue);
+cudaError_t launch(const pass::AppendToCache& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::GatherTokens& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::CombineRuns& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::ScatterInputGradient& args, const kernel::Queue& queue);

@@ -24,6 +24,9 @@ std::map<std::string, std::vector<ProductArguments>>& products_of_ops();
 // For the whole process: the modes must reach the threads that a model's work is handed to.
 void set_modes(std::optional<std::int64_t> arch, bool batch_invariant);
 
+// The `arch` and `batch_invariant` that a public op would now pass to a private one.
+std::pair<std::int64_t, bool> mode_codes();
+
 // The arguments of `linear`, but for the weight.
 struct LinearArguments {
   at::Tensor x;

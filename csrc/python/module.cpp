@@ -124,6 +124,7 @@ PYBIND11_MODULE(_C, module) {
   bind_plan(module);
   bind_table(module);
   module.def("_set_modes", torch::wrap_pybind_function(set_modes));
+  module.def("_mode_codes", mode_codes);
   using py::literals::operator""_a;
   module.def("_explain", torch::wrap_pybind_function(explain_dense), "x"_a, "weight"_a, "bias"_a, "residual"_a,
              "activation"_a, "out_dtype"_a, "op_class"_a, "has_subclass"_a);

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import guards, loss, packed_runner
+from support import guards, layer, loss, packed_runner
 from support.kernel_runner import DENSE_KINDS, kernel_params, kind_of
 from support.oracle import gpu_kernels, profiled
 from support.table import check_kernel
@@ -11,7 +11,12 @@ from warpgemm import _C
 
 
 def test_each_kind_of_kernel_has_tests_that_force_every_one():
-    assert {kind_of(kernel) for kernel in _C._kernels()} == {*DENSE_KINDS, *packed_runner.KINDS, *loss.KINDS}
+    assert {kind_of(kernel) for kernel in _C._kernels()} == {
+        *DENSE_KINDS,
+        *packed_runner.KINDS,
+        *loss.KINDS,
+        *layer.KINDS,
+    }
 
 
 @pytest.mark.gpu

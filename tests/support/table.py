@@ -1,7 +1,7 @@
 """One product on any kernel of the table, of whatever kind, against float64."""
 
-from support import loss, packed_runner
-from support.kernel_runner import Runner, kind_of
+from support import layer, loss, packed_runner
+from support.kernel_runner import DTYPES, Runner, kind_of
 from warpgemm import _C
 
 
@@ -10,6 +10,9 @@ def check_kernel(index, is_aligned=True, split=1):
     kernel = _C._kernels()[index]
     if kernel.has_limits:
         loss.check_kernel(index, is_aligned)
+        return
+    if kind_of(kernel) in layer.KINDS:
+        layer.check_kernel(index, DTYPES[kernel.dtype], split)
         return
     rows, columns, depth = (max(size, 16) for size in kernel.tile)
     m, n, k = 3 * rows - 1, 3 * columns - (8 if is_aligned else 1), (kernel.stages + 2) * depth - 16

@@ -64,7 +64,7 @@ def _new_classes(model: nn.Module, filter: Filter | None, force: bool) -> dict[n
             if is_chosen(module):
                 classes[module] = conv1d_class(original_class(module), force)
         elif methods := fused_methods(module, force)[0]:
-            paths = sorted({path for method in methods for program in method.programs for path in program.members()})
+            paths = sorted({(), *(path for method in methods for one in method.programs for path in one.members())})
             if all(is_chosen(base_of(module.get_submodule(".".join(path)))) for path in paths):
                 classes[module] = block_class(methods)
         elif methods_of(module) and is_chosen(module):

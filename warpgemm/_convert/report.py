@@ -11,8 +11,9 @@ from torch import nn
 from warpgemm._convert import coverage
 from warpgemm._convert.conversion import check_model
 from warpgemm._convert.fusion import guards
-from warpgemm._convert.fusion.methods import Method, Program, unfused_calls
+from warpgemm._convert.fusion.methods import Method, Program, unfused_calls, unfused_steps
 from warpgemm._convert.fusion.programs import fused_methods
+from warpgemm._convert.fusion.tracing import may_be_norm
 from warpgemm._convert.packing import reasons_to_stay_dense
 from warpgemm._convert.report_text import Line, table
 from warpgemm._convert.wrappers import autocasts_of, calls_its_classes_forward, execution_device
@@ -20,7 +21,16 @@ from warpgemm._converted import is_forced, methods_of
 from warpgemm._linear.functional import explain
 from warpgemm._linear.modules import FusedLinear, Linear
 from warpgemm._loss import models
-from warpgemm._mlp.layers import base_of, has_adapters, has_global_hooks, is_conv1d, is_layer, is_plain, is_unhooked
+from warpgemm._mlp.layers import (
+    adapters_obstacle,
+    base_of,
+    has_adapters,
+    has_global_hooks,
+    is_conv1d,
+    is_layer,
+    is_plain,
+    is_unhooked,
+)
 from warpgemm._mlp.modules import MLP, GatedMLP
 from warpgemm._packed.modules import PackedLinear, QuantizedLinear
 from warpgemm._runtime import modes
@@ -31,7 +41,7 @@ from warpgemm._runtime.parity import is_at_parity, product_dtype
 _FUSED, _CONVERTED, _LEFT = "fused", "converted", "left"
 _FAST_PATH = "in eval mode PyTorch's fast path multiplies instead, unless gradients are recorded"
 _LARGE_SHARE = 0.01  # of the weights, from which one that we do not serve gets a line
-_MOST_FORMULAS = 4
+_MOST_FORMULAS = 6
 _LARGE_VOCABULARY = 4096  # from which the logits are a model's largest activation
 
 
@@ -71,11 +81,11 @@ def _running(module: nn.Module, method: Method, is_under_fsdp: bool) -> Program 
     if module in unfused_calls:
         return f"its latest call {unfused_calls[module]}"
     reasons = []
-    for program in method.programs:
+    for program in method.orders[module.training]:
         tests: dict[guards.Test, guards.Test] = {guards.is_fusable: _is_plain_when_gathered} if is_under_fsdp else {}
         assumed = tuple(guard._replace(test=tests.get(guard.test, guard.test)) for guard in program.guards)
         if (broken := guards.first_failed(module, assumed)) is None:
-            return program.obstacle(module, method.force) or program
+            return program.obstacle(module, method.force, next(module.parameters(), None)) or program
         reasons.append((broken, _change(module, program, broken)))
     return max(reasons)[1]
 
@@ -94,7 +104,8 @@ def _why_no_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def _might_be_block(module: nn.Module) -> bool:
     has_forward = inspect.getattr_static(type(module), "forward") is not nn.Module.forward
-    return has_forward and not is_layer(module) and any(map(is_layer, module.children()))
+    is_called_norm = "Norm" in type(module).__name__ and may_be_norm(module)
+    return has_forward and not is_layer(module) and (is_called_norm or any(map(is_layer, module.children())))
 
 
 class _Survey:
@@ -191,6 +202,7 @@ class _Survey:
             return
         if methods_of(module) and coverage.has_fast_path(module):
             self._bypassed.update(dict.fromkeys([module.linear1, module.linear2], _FAST_PATH))
+            self._in_fusion.update([module.norm1, module.norm2])  # its own op has those too
             self.lines.append(Line(name, _LEFT, _FAST_PATH))
         elif isinstance(module, (MLP, GatedMLP)):
             layers = list(module.children())
@@ -207,9 +219,10 @@ class _Survey:
                 formulas = list(program.formulas[:_MOST_FORMULAS])
                 formulas += [f"{more} more"] if (more := len(program.formulas) - len(formulas)) else []
                 formulas += [f"only in calls that {method.limit}"] if method.limit else []
+                formulas += [f"its latest call left {step}" for step in unfused_steps.get(module, ())]
                 layers, members = (
                     [module.get_submodule(".".join(path)) for path in paths]
-                    for paths in (program.layers, program.members())
+                    for paths in (program.layers, [*program.members(), *program.norms])
                 )
                 self._note_fusion(name, "; ".join(formulas), layers, members, device)
         elif _might_be_block(module):
@@ -241,11 +254,13 @@ class _Survey:
     def _note_fusion(
         self, name: str, detail: str, layers: list[nn.Module], members: list[nn.Module], device: torch.device | None
     ) -> None:
-        if reason := _why_no_kernel(*self._place(base_of(layers[0]), device)):
+        if reason := layers and _why_no_kernel(*self._place(base_of(layers[0]), device)):
             self.lines.append(Line(name, _LEFT, reason))
             return
         if any(map(has_adapters, layers)):
-            detail += "; with LoRA, each layer is a product of its own"
+            obstacle = adapters_obstacle(layers)
+            detail += f"; its LoRA adapters are products of their own, since {obstacle}" if obstacle else "; with LoRA"
+            self._in_fusion.update(inner for layer in layers for inner in layer.modules() if not obstacle)
         self._in_fusion.update(map(base_of, members))
         self.lines.append(Line(name, _FUSED, detail))
 

@@ -36,6 +36,7 @@ try:
     from warpgemm._C import _build_targets as build_targets
     from warpgemm._C import _explain as explain
     from warpgemm._C import _explain_packed as explain_packed
+    from warpgemm._C import _mode_codes as mode_codes
     from warpgemm._C import _set_modes as set_modes
 except ImportError as error:
     raise ImportError(
@@ -77,5 +78,6 @@ __all__ = [
     "build_targets",
     "explain",
     "explain_packed",
+    "mode_codes",
     "set_modes",
 ]

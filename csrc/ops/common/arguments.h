@@ -51,6 +51,16 @@ inline bool sizes_agree(c10::SymIntArrayRef first, c10::SymIntArrayRef second) {
   });
 }
 
+// These hold for unknown symbolic sizes only if they are known to, and add no guard on a size that merely passes
+// through.
+inline bool known_equal(const c10::SymInt& first, const c10::SymInt& second) {
+  return TORCH_GUARD_OR_FALSE(first.sym_eq(second));
+}
+
+inline bool known_equal(c10::SymIntArrayRef first, c10::SymIntArrayRef second) {
+  return std::ranges::equal(first, second, [](const auto& one, const auto& other) { return known_equal(one, other); });
+}
+
 inline bool is_16_bit(at::ScalarType dtype) { return dtype == at::kHalf || dtype == at::kBFloat16; }
 inline bool is_real_float(at::ScalarType dtype) {
   return is_16_bit(dtype) || dtype == at::kFloat || dtype == at::kDouble;

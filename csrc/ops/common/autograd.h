@@ -8,6 +8,7 @@
 
 #include <bit>
 
+#include "ops/common/modes.h"
 #include "ops/common/op.h"
 
 namespace warpgemm::ops {
@@ -20,6 +21,13 @@ template <class Derived>
 struct Function : torch::autograd::Function<Derived> {  // NOLINT(bugprone-crtp-constructor-accessibility)
   static constexpr bool is_traceable = true;
 };
+
+// Whether a public op may apply a Function itself. torch.func and forward-mode AD cannot follow one; the private ops
+// give them ATen's formulas. And a tracer that keeps the public op whole asks for its shapes from below autograd.
+inline bool can_record_function(Tensors inputs) {
+  return any_needs_gradient(inputs) && !any_has_tangent(inputs) && !is_under_torch_func() &&
+         !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
+}
 
 // Autograd numbers only the inputs that are present. These two functions number them all, in the order of `inputs`.
 inline void save_presence(Tensors inputs, AutogradContext& context) {

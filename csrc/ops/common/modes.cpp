@@ -83,4 +83,9 @@ plan::Request request_under_modes(std::optional<std::int64_t> arch, bool batch_i
   return decode_request(-1, arch.value_or(-1), batch_invariant);
 }
 
+std::pair<std::int64_t, bool> mode_codes() {
+  const plan::Request request = request_under_modes(std::nullopt, false);
+  return {code_of(request.arch), request.batch_invariant};
+}
+
 }  // namespace warpgemm::ops

@@ -43,16 +43,6 @@ struct Names {
   std::string_view op, a = "a", b = "b", c = "c", bias = "bias";
 };
 
-// These hold for unknown symbolic sizes only if they are known to, and add no guard on a size that merely passes
-// through.
-inline bool known_equal(const c10::SymInt& first, const c10::SymInt& second) {
-  return TORCH_GUARD_OR_FALSE(first.sym_eq(second));
-}
-
-inline bool known_equal(c10::SymIntArrayRef first, c10::SymIntArrayRef second) {
-  return std::ranges::equal(first, second, [](const auto& one, const auto& other) { return known_equal(one, other); });
-}
-
 // fp32 may stand beside 16-bit operands where a value enters or leaves the epilogue.
 inline void check_dtype(at::ScalarType dtype, std::string_view name, at::ScalarType expected, bool allows_fp32,
                         const Call& call, const Names& names) {

@@ -1,4 +1,5 @@
 // The public ops `linear` and `gemm`, which accept what F.linear and torch.matmul accept.
+#include "ops/linear/gemm_terms.h"
 #include "ops/linear/layer.h"
 
 namespace warpgemm::ops {
@@ -86,6 +87,7 @@ TORCH_LIBRARY(warpgemm, library) {
   define_private<Gemm>(library);
   define_private<GemmSaving>(library);
   define_private<GemmSumming>(library);
+  define_private<GemmTerms>(library);
   define_private<EpilogueBackward>(library);
   define_public<linear>(library,
                         "linear(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None, *, "

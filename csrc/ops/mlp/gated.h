@@ -58,8 +58,8 @@ struct Gated {
     return {rounded(activated * ups, gate.out_dtype), saved(gates), saved(ups)};
   }
 
-  [[nodiscard]] TensorTriple cuda() const {
-    Product product(gate);
+  // `product` is the gate's. It gives nothing if no kernel has that product with the gated epilogue.
+  [[nodiscard]] std::optional<TensorTriple> in_one_launch(Product& product) const {
     Call second = up;
     second.a = product.call.a;
     const at::ScalarType dtype = gate.out_dtype;
@@ -70,18 +70,26 @@ struct Gated {
     epilogue.gate_bias = row_view(product.call.bias);
     epilogue.up_bias = row_view(second.bias);
     product.problem.b2 = problem_of(second, product.folding).b;
-    if (product.launch(epilogue, /*has_alternative=*/true)) return results;
+    return product.launch(epilogue, /*has_alternative=*/true) ? std::optional(results) : std::nullopt;
+  }
+
+  [[nodiscard]] TensorTriple cuda() const {
+    Product product(gate);
+    if (std::optional<TensorTriple> results = in_one_launch(product)) return *std::move(results);
 
     // No kernel has the gated epilogue here. If none has the bare product either, ATen does it all.
+    const at::ScalarType dtype = gate.out_dtype;
     product.problem.b2 = {};
     if (product.plan(epilogue::Linear<>()).first.kernel == nullptr) return reference();
     const auto accumulator = [&](Call layer) {
+      layer.a = product.call.a;
       layer.activation = Activation::None;
       layer.out_dtype = reference::accumulator_dtype(dtype);
       return Gemm{std::move(layer)}.cuda();
     };
     Tensor gates = accumulator(product.call);
-    Tensor ups = accumulator(second);
+    Tensor ups = accumulator(up);
+    TensorTriple results = meta();
     auto& [output, saved_gate, saved_up] = results;
     const Folding rows = rows_of(output);
     product.gpu.launch_pass(

@@ -1,7 +1,7 @@
 // The op `_hidden_backward`: the backward pass through a hidden layer, activation(preactivation) * up_preactivation.
 #pragma once
 
-#include "ops/linear/gemm.h"
+#include "ops/linear/gemm_terms.h"
 #include "warpgemm/epilogue/activation_backward.h"
 
 namespace warpgemm::ops {
@@ -79,8 +79,9 @@ struct HiddenBackward {
 
   [[nodiscard]] TensorTriple cuda() const { return up_preactivation.defined() ? launch<true>() : launch<false>(); }
 
+  // `term` is an optional product to add to the hidden layer's gradient.
   template <bool IsGated>
-  [[nodiscard]] TensorTriple launch() const {
+  [[nodiscard]] TensorTriple launch(Call term = {}) const {
     const Gpu gpu(grad_output);
     if (!gpu.has_code()) return reference();
     const Extent extent = extent_of(preactivation);
@@ -100,12 +101,13 @@ struct HiddenBackward {
 
     // Where TMA could not move the operands, a plain product and a pass are faster than a fused kernel.
     if (b.defined()) {
-      const Product fused(product());
+      Product fused(product());
+      if (term.a.defined() && term.a.size(-1) > 0) fused.problem.terms[0] = term_of(term, fused.folding);
       const auto epilogue = epilogue_for(fused.folding);
       if (can_use_tma(epilogue, fused.problem.output_extent(), fused.results) &&
           fused.launch(epilogue, /*has_alternative=*/true))
         return {of_gate, of_up, hidden};
-      folded.grad_output = Gemm{fused.call}.cuda();
+      folded.grad_output = std::get<0>(GemmTerms{.first = fused.call, .rest = {term}}.cuda());
     }
     const Folding rows = rows_of(of_gate);
     gpu.launch_pass(pass::StoredAccumulator{.extent = extent, .first = rows.view(folded.grad_output)},

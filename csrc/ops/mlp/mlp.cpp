@@ -29,14 +29,9 @@ Tensor layer_by_layer(const Tensor& x, const Mlp& mlp) {
   return mlp.down ? run_linear(hidden, *mlp.down, mlp.of_rest) : hidden;
 }
 
-// torch.func and forward-mode AD cannot follow a C++ Function; the private ops give them ATen's formulas. And a tracer
-// that keeps the public op whole asks for its shapes from below autograd.
 bool trains_expansion(const Expansion& layers, const Mlp& mlp) {
   const Gated first{.gate = layers.gate, .up = layers.up.value_or(Call{})};
-  if (!any_needs_gradient(first.tensors()) || any_has_tangent(first.tensors()) || is_under_torch_func() ||
-      c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality)) {
-    return false;
-  }
+  if (!can_record_function(first.tensors())) return false;
   if (!mlp.down) return true;
   const Tensor bias = mlp.down->bias.value_or(Tensor());
   const Tensor residual = mlp.of_rest.residual.value_or(Tensor());

@@ -14,7 +14,7 @@ import torch
 
 # By the start of their names, which vary with Python's version.
 _REFUSED_INSTRUCTIONS = {
-    "stores a value": ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_GLOBAL"),
+    "stores a value": ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL"),
     "has a `with`, a `try` or a `match`": ("PUSH_EXC_INFO", "SETUP_", "MATCH_"),
     "defines a function or imports a module": ("MAKE_FUNCTION", "IMPORT_"),
 }
@@ -52,12 +52,28 @@ def check_code(function: Any) -> None:
             raise UnfollowableError(reason)
 
 
-def tests_for_none(code: types.CodeType) -> bool:
-    """Whether the code tests a computed value for None. No symbol can intercept `is`, so any other such test raises.
+def _names(instruction: dis.Instruction) -> tuple[Any, ...]:
+    """Newer Pythons load or store two variables at once."""
+    return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
 
-    Globals and attributes may be tested for any constant, because the tracer gives the code their real values.
+
+def _keeps_argument_or_named_value(code: types.CodeType, name: str) -> bool:
+    """Whether that variable is a parameter, to which the code assigns nothing but attributes and constants."""
+    return name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] and all(
+        last.opname in ("LOAD_ATTR", "LOAD_CONST") and one.opname == "STORE_FAST" and not one.is_jump_target
+        for last, one in itertools.pairwise(instructions_of(code))
+        if "STORE_FAST" in one.opname and name in _names(one)
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def tests_for_none(code: types.CodeType) -> frozenset[str | None]:
+    """The parameters that the code tests for None, and None itself if it so tests a computed value.
+
+    No symbol can intercept `is`, so any other such test raises. Globals and attributes may be tested for any constant,
+    because the tracer gives the code their real values.
     """
-    found = False
+    found: set[str | None] = set()
     instructions = [one for one in instructions_of(code) if one.opname != "EXTENDED_ARG"]
     for before, last, test in zip([instructions[0], *instructions], instructions, instructions[1:], strict=False):
         if test.opname == "IS_OP":
@@ -72,19 +88,35 @@ def tests_for_none(code: types.CodeType) -> bool:
         if not is_named or follower.is_jump_target:
             if constant is not None:
                 raise UnfollowableError(f"tests a computed value with `is {constant}`")
-            found = True
-    return found
+            name = _names(operand)[-1] if operand.opname.startswith("LOAD_FAST") and not follower.is_jump_target else ""
+            found.add(name if _keeps_argument_or_named_value(code, name) else None)
+    return frozenset(found)
 
 
 def reads_variable(code: types.CodeType, name: str) -> bool:
     """Whether the code loads that local variable."""
-    loads = [one.argval for one in instructions_of(code) if "LOAD_FAST" in one.opname]
-    return any(name in (names if isinstance(names, tuple) else (names,)) for names in loads)
+    return any("LOAD_FAST" in one.opname and name in _names(one) for one in instructions_of(code))
+
+
+def only_passes_on(code: types.CodeType, name: str) -> bool:
+    """Whether the code does nothing with that dictionary but write `**name` as the last argument of calls."""
+    instructions = instructions_of(code)
+    return all(
+        one.opname.startswith("LOAD_FAST") and (merge.opname, call.opname) == ("DICT_MERGE", "CALL_FUNCTION_EX")
+        for one, merge, call in zip(instructions, instructions[1:], [*instructions[2:], instructions[-1]], strict=False)
+        if ("FAST" in one.opname or "CELL" in one.opname) and name in _names(one)
+    )
 
 
 def _remaining(frame: types.FrameType) -> list[dis.Instruction]:
     """From the instruction that the frame is running."""
     return [one for one in instructions_of(frame.f_code) if one.offset >= frame.f_lasti]
+
+
+def is_calling_method(frame: types.FrameType) -> bool:
+    """Whether the attribute that the frame is reading is about to be called, and so will be used in no other way."""
+    running = _remaining(frame)[0]
+    return running.opname == "LOAD_METHOD" or (running.opname == "LOAD_ATTR" and "NULL" in running.argrepr)
 
 
 def unpacked_count(frame: types.FrameType) -> int | None:

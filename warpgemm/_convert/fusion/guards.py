@@ -87,15 +87,32 @@ def in_order(found: Mapping[Path, tuple[Test, Any]]) -> tuple[Guard, ...]:
 MISSING = Ellipsis  # the value of an attribute that does not exist
 
 
+def member(owner: Any, name: str) -> Any:
+    """`getattr`, which takes a microsecond for a module's child or parameter, since its first attempt fails."""
+    if isinstance(owner, nn.Module):
+        found = owner._modules.get(name)
+        if found is not None or (found := owner._parameters.get(name)) is not None:
+            return found
+    return getattr(owner, name, MISSING)
+
+
 def first_failed(module: nn.Module, guards: tuple[Guard, ...]) -> int | None:
     """The index of the first guard that no longer holds."""
     values: list[Any] = [module]
     for owner, name, test, expected in guards:
-        value = getattr(values[owner], name, MISSING)
+        value = member(values[owner], name)
         if not test(value, expected):
             return len(values) - 1
         values.append(value)
     return None
+
+
+def hold_in_some_mode(module: nn.Module, guards: tuple[Guard, ...]) -> bool:
+    """Whether they would all hold after `train` or `eval`."""
+    relaxed = (
+        guard._replace(test=is_instance, expected=int) if guard.name == "training" else guard for guard in guards
+    )
+    return first_failed(module, tuple(relaxed)) is None
 
 
 class Binding(NamedTuple):

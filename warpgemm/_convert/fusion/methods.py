@@ -13,6 +13,7 @@ from warpgemm._convert.fusion import guards
 from warpgemm._convert.fusion.guards import Binding, Guard, Path
 from warpgemm._convert.fusion.recording import AssumptionError
 from warpgemm._convert.fusion.signatures import Signature
+from warpgemm._convert.fusion.steps import refusals
 from warpgemm._linear.functional import has_subclass, is_exporting_to_onnx
 from warpgemm._mlp.layers import base_of, has_global_hooks
 from warpgemm._runtime import modes
@@ -23,6 +24,8 @@ from warpgemm._runtime.recomputation import has_memory_budget
 
 # For `report`: the modules whose latest call stayed unfused because of its arguments, with the reason.
 unfused_calls: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+# Likewise those whose latest call was fused but for some steps.
+unfused_steps: weakref.WeakKeyDictionary[nn.Module, list[str]] = weakref.WeakKeyDictionary()
 
 
 def _weight_at(module: nn.Module, path: Path) -> Tensor:
@@ -41,21 +44,29 @@ class Program:
     bindings: tuple[Binding, ...]
     formulas: tuple[str, ...]  # of the fusions, for people
     layers: tuple[Path, ...]  # that are fused
+    norms: tuple[Path, ...]  # children, likewise
     of_one_dtype: tuple[Path, ...]  # layers, fused or not, that must share a dtype; if any, autocast must be off
     run: Callable[..., Any] = field(compare=False)
+
+    def suits(self, module: nn.Module) -> bool:
+        """Whether its guards hold."""
+        return guards.first_failed(module, self.guards) is None
 
     def members(self) -> set[Path]:
         """The fused layers, and the modules that they lie in."""
         return {layer[:end] for layer in self.layers for end in range(len(layer) + 1)}
 
-    def obstacle(self, module: nn.Module, force: bool) -> str | None:
-        """Why the original must run now, if it must. The guards are taken to hold."""
-        weight = _weight_at(module, self.layers[0])
+    def obstacle(self, module: nn.Module, force: bool, x: Any) -> str | None:
+        """Why the original must run now, if it must. The guards are taken to hold.
+
+        Without layers, the first argument `x` stands for a weight. It may be anything, since each step checks its own.
+        """
+        weight = _weight_at(module, self.layers[0]) if self.layers else x
         if (name := guards.first_rebound(self.bindings)) is not None:
             return f"{name} has changed since convert; convert again"
         if has_global_hooks():
             return "a global module hook is set"
-        if not weight.dtype.is_floating_point:
+        if self.layers and not weight.dtype.is_floating_point:
             return "its weights are not real floats"
         for path in self.of_one_dtype:
             if _weight_at(module, path).dtype != weight.dtype or is_autocasting(weight):
@@ -73,9 +84,21 @@ class Method:
     name: str
     function: types.FunctionType
     signature: Signature
-    programs: tuple[Program, ...]
+    orders: tuple[tuple[Program, ...], tuple[Program, ...]]  # in which they are tried: in eval mode, and in training
     force: bool
     limit: str  # what a call must do to be fused, for people; or empty
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        """All of them."""
+        return self.orders[0]
+
+    def serves(self, module: nn.Module) -> bool:
+        """Whether every program would run for this module, in the right training mode."""
+        return getattr(self.original, self.name) is self.function and all(
+            guards.first_rebound(program.bindings) is None and guards.hold_in_some_mode(module, program.guards)
+            for program in self.programs
+        )
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What the method returns."""
@@ -89,19 +112,29 @@ class Method:
         elif not _are_ordinary(inputs):
             reason = "passed a nested tensor or a tensor subclass"
         else:
-            for program in self.programs:
-                if guards.first_failed(module, program.guards) is None and program.obstacle(module, self.force) is None:
+            first = inputs[0] if inputs else None
+            for program in self.orders[1 if module.training else 0]:
+                if program.suits(module) and program.obstacle(module, self.force, first) is None:
                     try:
                         result = program.run(None, module, *inputs)
                     except AssumptionError:
                         reason = "passed an argument, or took a branch, that could not be followed"
                         continue
-                    if not is_compiling and unfused_calls.data:  # type: ignore[attr-defined]
-                        unfused_calls.pop(module, None)
+                    if not is_compiling:
+                        _note_fused_call(module)
                     return result
         if reason is not None and not is_compiling:
             unfused_calls[module] = reason
         return function(module, *args, **kwargs)
+
+
+def _note_fused_call(module: nn.Module) -> None:
+    if unfused_calls.data or unfused_steps.data:  # type: ignore[attr-defined]
+        unfused_calls.pop(module, None)
+        unfused_steps.pop(module, None)
+    if refusals:
+        unfused_steps[module] = refusals.copy()
+        refusals.clear()
 
 
 def _are_ordinary(inputs: tuple[Any, ...]) -> bool:

@@ -12,7 +12,11 @@ from torch.fx import Graph, Node
 from warpgemm._convert.fusion.formulas import identify, is_elementwise, is_in_place, operation
 
 # They neither change a tensor nor draw random numbers. Later releases of torch trace `.T` and `.mT` as ATen's ops.
-_LOOKUPS = ("getattr", "getitem", "size", "Size", "item", "chunk", "view", "t", "numpy_T", "mT", "_assert", "_check")
+_PURE = (
+    *("getattr", "getitem", "size", "Size", "item", "floordiv", "_assert", "_check"),
+    *("chunk", "view", "reshape", "flatten", "unsqueeze", "transpose", "t", "numpy_T", "mT", "contiguous"),
+    *("cat", "stack", "repeat_interleave", "to", "float", "type_as", "mean", "rsqrt", "layer_norm", "rms_norm"),
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ def has_no_effect(node: Node) -> bool:
     """Whether other work may move past it: it changes no tensor and no mode, and draws no random numbers."""
     if node.op in ("placeholder", "get_attr") or node.meta.get("has_no_effect"):
         return True
-    return (is_elementwise(node) or operation(node) in _LOOKUPS) and not is_in_place(node)
+    return (is_elementwise(node) or operation(node) in _PURE) and not (is_in_place(node) or "out" in node.kwargs)
 
 
 def nodes_between(first: Node, last: Node) -> Iterator[Node]:
@@ -102,7 +106,8 @@ def _packed(layer: Node) -> Fusion | None:
     return None
 
 
-def _drop_idle_dropout(graph: Graph) -> None:
+def drop_idle_dropout(graph: Graph) -> None:
+    """In place: it would stand in a fusion's way."""
     for node in list(graph.nodes):
         if operation(node) == "dropout" and isinstance(x := _argument(node, 0, "input"), Node):
             training = _argument(node, 2, "training", node.kwargs.get("train", True))
@@ -111,7 +116,7 @@ def _drop_idle_dropout(graph: Graph) -> None:
                 graph.erase_node(node)
 
 
-class Rewriter(ABC):
+class MlpRewriter(ABC):
     """Replaces each fusion of a graph by one node. A subclass says what a layer is, and what that node is."""
 
     @abstractmethod
@@ -126,9 +131,12 @@ class Rewriter(ABC):
     def emit(self, fusion: Fusion) -> Node | None:
         """Adds the node that computes the fusion, which may be a bare layer; or None to leave it."""
 
-    def rewrite(self, graph: Graph) -> None:
+    def is_bare_layer(self, node: Node) -> bool:
+        """Whether it is a layer that no activation, gate or residual follows."""
+        return self.is_layer(node) and not (self._starts(node) or _partner(node, "mul") or _partner(node, "add"))
+
+    def fuse_mlps(self, graph: Graph) -> None:
         """In place."""
-        _drop_idle_dropout(graph)
         done: set[Node] = set()
         layers = [node for node in graph.nodes if self.is_layer(node)]
         for layer in sorted(layers, key=lambda node: not self._starts(node)):  # a gate may come after its partner
@@ -138,7 +146,7 @@ class Rewriter(ABC):
             with graph.inserting_before(fusion.result):
                 fused = self.emit(fusion)
             if fused is not None:
-                fused.meta.update(fusion.result.meta)
+                fused.meta.update(fusion.result.meta, is_mlp=True)
                 fusion.result.replace_all_uses_with(fused)
                 for node in sorted(fusion.nodes, reverse=True):
                     graph.erase_node(node)

@@ -1,37 +1,54 @@
 """Traces each path through a module's method, and makes a fused program of it."""
 
 import inspect
-import operator
 import types
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import fx, nn
 
 from warpgemm._convert.fusion import guards
-from warpgemm._convert.fusion.bytecode import UnfollowableError
+from warpgemm._convert.fusion.bytecode import UnfollowableError, is_literal
 from warpgemm._convert.fusion.formulas import is_in_place, operation
 from warpgemm._convert.fusion.guards import Path
 from warpgemm._convert.fusion.methods import Method, Program
-from warpgemm._convert.fusion.patterns import Fusion, Rewriter
+from warpgemm._convert.fusion.norms import is_root
+from warpgemm._convert.fusion.patterns import Fusion
 from warpgemm._convert.fusion.recording import Recording, call_layer
+from warpgemm._convert.fusion.rewriting import Rewriter
 from warpgemm._convert.fusion.signatures import REQUIRED, Signature
-from warpgemm._convert.fusion.tracing import Trace, UnfollowableChildError, holds_layer
-from warpgemm._convert.subclasses import original_class
-from warpgemm._mlp.layers import feed_forward, feed_forward_adding
+from warpgemm._convert.fusion.steps import Step, compile_graph
+from warpgemm._convert.fusion.tracing import (
+    Trace,
+    UnfollowableChildError,
+    call_unknown,
+    holds_layer,
+    is_vector,
+    may_be_norm,
+)
+from warpgemm._convert.subclasses import original_class, own_class
+from warpgemm._layer import decoding
+from warpgemm._mlp.layers import feed_forward, feed_forward_adding, is_layer, is_unhooked
 
 # ruff: noqa: ANN401 - a method's arguments may be anything
 
 MOST_PATHS = 16  # through one method, in one training mode. A call that takes another runs the original code.
+
+_found: weakref.WeakValueDictionary[object, Method] = weakref.WeakValueDictionary()
 
 
 def _module_of(layer: fx.Node | None) -> Any:
     return None if layer is None else layer.args[1]
 
 
+def _name_of(layer: fx.Node) -> str:
+    return ".".join(_module_of(layer).meta["path"])
+
+
 def _formula(fusion: Fusion) -> str:
     def call(layer: fx.Node, argument: str) -> str:
-        return f"{'.'.join(_module_of(layer).meta['path'])}({argument})"
+        return f"{_name_of(layer)}({argument})"
 
     text = call(fusion.gate, "x")
     if fusion.gate_half is not None:
@@ -48,6 +65,8 @@ class _ModuleRewriter(Rewriter):
         self.formulas: list[str] = []
         self.layers: list[Path] = []
         self.crossed: set[Path] = set()  # children that hold a part of a fusion, but not all of it
+        self.norms: set[Path] = set()  # children that are norms
+        self.has_own_fusion = False  # that no child could make by itself
         self.depends_on_autocast = False
 
     def is_layer(self, node: fx.Node) -> bool:
@@ -56,11 +75,31 @@ class _ModuleRewriter(Rewriter):
     def allows(self, fusion: Fusion) -> bool:
         return True
 
+    def is_vector(self, node: fx.Node) -> bool:
+        return is_vector(node)
+
+    def argument_for(self, layer: fx.Node) -> Any:
+        return _module_of(layer)
+
+    def name_of(self, node: fx.Node) -> str:
+        return _name_of(node)
+
+    def note(self, step: Step, is_inner: bool) -> None:
+        self._note_scopes(step.nodes)
+        self.has_own_fusion |= not is_inner
+        self.formulas.append(step.formula)
+        self.layers += [module.meta["path"] for module in step.layers]
+        self.norms |= {node.meta["scopes"][-1] for node in step.nodes if is_root(node) and node.meta["scopes"]}
+
+    def _note_scopes(self, nodes: Iterable[fx.Node]) -> None:
+        scopes = [set(node.meta.get("scopes", ())) for node in nodes if not node.meta.get("is_metadata")]
+        self.crossed |= set.union(*scopes) - set.intersection(*scopes)
+        self.has_own_fusion |= not set.intersection(*scopes)
+
     def emit(self, fusion: Fusion) -> fx.Node | None:
         if len(fusion.nodes) == 1:
             return None
-        scopes = [set(node.meta["scopes"]) for node in fusion.nodes]
-        self.crossed |= set.union(*scopes) - set.intersection(*scopes)
+        self._note_scopes(fusion.nodes)
         self.formulas.append(_formula(fusion))
         layers = [
             _module_of(node) for node in (fusion.gate, fusion.up if fusion.gate_half is None else None, fusion.down)
@@ -77,17 +116,19 @@ class _ModuleRewriter(Rewriter):
         return graph.call_function(feed_forward_adding, (*arguments, addition))
 
 
-def _operate(name: str, first: Any, second: Any) -> Any:
-    return getattr(operator, name)(first, second)
+def _attend(function: Any, _method: None, others: Any, /, *args: Any, **kwargs: Any) -> Any:
+    module, q, k, v, mask = args
+    return decoding.attend(function, module, q, k, v, mask, {**kwargs, **others} if others else kwargs)
 
 
-def _compile(graph: fx.Graph) -> fx.GraphModule:
-    """By itself, fx would write `(-1) ** n` without its brackets, and let `k += 1` change the number's other names."""
-    for node in graph.nodes:
-        name = getattr(node.target, "__name__", "")
-        if node.target is getattr(operator, name, None) and (name == "pow" or name.startswith("i")):
-            node.target, node.args = _operate, (name, *node.args)
-    return fx.GraphModule(nn.Module(), graph)
+def _shorten_decoding(graph: fx.Graph) -> None:
+    """By the form of a call. What is called is looked at when the program runs."""
+    for node in graph.find_nodes(op="call_function", target=call_unknown):
+        owner, method, others, *args = node.args
+        if method == "update" and others is None and len(args) == 3 and not node.kwargs:
+            node.target, node.args = decoding.update_cache, (owner, *args)
+        elif method is None and len(args) == 5:
+            node.target = _attend
 
 
 class _Search:
@@ -96,6 +137,7 @@ class _Search:
     def __init__(self, module: nn.Module, function: types.FunctionType, training: bool, any_arguments: bool) -> None:
         self._settings = module, function, training, any_arguments
         self._questions: dict[str, Sequence[object]] = {}  # of the latest trace
+        self._attends = False  # whether some path calls an attention function, or the like
         self.programs: list[Program] = []
         self.refusal: UnfollowableError | None = None
         self.fuses_every_path = True
@@ -111,38 +153,49 @@ class _Search:
             taken = dict(answers)
             for question, outcomes in self._questions.items():
                 if question not in answers:
+                    outcomes = outcomes[:2] if self._attends else outcomes  # its shapes have the usual lengths
                     pending += [{**taken, question: outcome} for outcome in outcomes[1:]]
                     taken[question] = outcomes[0]
             self.fuses_every_path &= len(pending) <= MOST_PATHS
             del pending[MOST_PATHS:]
 
-    def fused_layers(self) -> int:
-        """In the best of the programs."""
-        return max((len(program.layers) for program in self.programs), default=0)
+    def most_fused(self) -> int:
+        """The layers and the fusions of the best of the programs."""
+        return max((len(program.layers) + len(program.formulas) for program in self.programs), default=0)
 
     def _program(self, answers: Mapping[str, object]) -> Program | None:
         """A child is followed only if a fusion crosses its border. Else it is called, and fuses what it can itself."""
         called: set[Path] = set()
+        refused: dict[str, Sequence[object]] = {}  # other answers to these may let a child be followed
         while True:
             recording = Recording(answers)
-            self._questions = recording.questions
             try:
                 trace = Trace(recording, *self._settings, called)
             except UnfollowableChildError as error:
                 called.add(error.path)
+                refused |= recording.questions
                 continue
+            finally:
+                self._questions = refused | recording.questions
+                self._attends |= bool(recording.graph.find_nodes(op="call_function", target=call_unknown))
             rewriter = _ModuleRewriter()
             rewriter.rewrite(recording.graph)
             if not rewriter.formulas:
                 return None
             others = [node for node in recording.graph.nodes if operation(node) != "dropout"]  # T5 sees through that
             needless = {scope for node in others for scope in node.meta.get("scopes", ())} - rewriter.crossed
-            if needless <= called:
+            norms = {path for path in rewriter.norms if may_be_norm(self._settings[0].get_submodule(".".join(path)))}
+            if needless - norms <= called:
                 break
-            called |= needless
+            called |= needless - norms
+        if not rewriter.has_own_fusion:
+            return None
 
         trace.check()
-        compiled = _compile(recording.graph)
+        _shorten_decoding(recording.graph)
+        compiled = compile_graph(recording.graph)
+        if recording.assumes_one_dtype and not rewriter.layers:  # which is checked against a fused layer's
+            return None
         needs_one_dtype = recording.assumes_one_dtype or rewriter.depends_on_autocast
         return Program(
             source=compiled.code,
@@ -150,9 +203,32 @@ class _Search:
             bindings=tuple(dict.fromkeys(trace.bindings)),
             formulas=tuple(rewriter.formulas),
             layers=tuple(rewriter.layers),
+            norms=tuple(sorted(norms)),
             of_one_dtype=tuple(sorted(trace.layers)) if needs_one_dtype else (),
             run=type(compiled).forward,
         )
+
+
+def _outline(module: nn.Module) -> tuple[Any, ...]:
+    """Equal for the layers of a model that are worth only one search."""
+
+    def attributes(one: nn.Module) -> Iterator[tuple[str, Any]]:
+        for name, value in vars(one).items():
+            if not name.startswith("_") and name not in ("training", "layer_idx"):
+                yield name, value if is_literal(value) else id(value)
+        yield from ((name, None if value is None else value.dim()) for name, value in one._parameters.items())
+
+    return tuple((name, own_class(one), is_unhooked(one), *attributes(one)) for name, one in module.named_modules())
+
+
+def _known_method(module: nn.Module, name: str, force: bool) -> Method | None:
+    """A search takes a quarter of a second for a transformer's layer. The guards say whether its result serves again."""
+    key = _outline(module), original_class(module), name, force
+    if (known := _found.get(key)) is not None and known.serves(module):
+        return known
+    if method := _method(module, name, force):
+        _found[key] = method
+    return method
 
 
 def _method(module: nn.Module, name: str, force: bool) -> Method | None:
@@ -172,14 +248,17 @@ def _method(module: nn.Module, name: str, force: bool) -> Method | None:
             narrow = _Search(module, function, training, any_arguments=False)
             # The narrow search has the better reason for a refusal, unless the defaults make the code fail.
             has_better_reason = not search.programs and not (narrow.refusal and narrow.refusal.__cause__)
-            if narrow.fused_layers() > search.fused_layers() or has_better_reason:
+            if narrow.most_fused() > search.most_fused() or has_better_reason:
                 search = narrow
                 limits |= {f"leave {', '.join(optional)} unset": True} if optional and search.programs else {}
         limits |= {"take this branch": True} if search.programs and not search.fuses_every_path else {}
         searches.append(search)
 
-    if programs := tuple(dict.fromkeys(program for search in searches for program in search.programs)):
-        return Method(kind, name, function, signature, programs, force, " and ".join(limits))
+    # A program that follows fewer children assumes less, and would take the calls of one that fuses more.
+    in_eval, in_training = (sorted(search.programs, key=lambda program: -len(program.layers)) for search in searches)
+    if programs := tuple(dict.fromkeys(in_eval + in_training)):
+        orders = programs, tuple(dict.fromkeys(in_training + in_eval))
+        return Method(kind, name, function, signature, orders, force, " and ".join(limits))
     if refusals := [search.refusal for search in searches if search.refusal]:
         raise refusals[-1]
     return None
@@ -188,12 +267,14 @@ def _method(module: nn.Module, name: str, force: bool) -> Method | None:
 def fused_methods(module: nn.Module, force: bool) -> tuple[tuple[Method, ...], str]:
     """Its `forward` if that fuses anything, or else the methods that it names; and why `forward` does not."""
     kind = original_class(module)
-    if not holds_layer(module, 2):
+    if not holds_layer(module, 2) and (is_layer(module) or not may_be_norm(module)):
         return (), "it holds no layer"
     try:
-        if forward := _method(module, "forward", force):
+        if forward := _known_method(module, "forward", force):
             return (forward,), ""
-        reason = "no activation or residual follows a layer alone"
+        reason = (
+            "no activation or residual follows a layer alone" if module._modules else "it is no RMSNorm or LayerNorm"
+        )
     except UnfollowableError as error:
         reason = f"its forward cannot be followed: it {error}"
 
@@ -202,7 +283,7 @@ def fused_methods(module: nn.Module, force: bool) -> tuple[tuple[Method, ...], s
     for name in code.co_names if code else ():
         if not hasattr(nn.Module, name) and inspect.isfunction(inspect.getattr_static(kind, name, None)):
             try:
-                helpers.append(_method(module, name, force))
+                helpers.append(_known_method(module, name, force))
             except UnfollowableError:
                 continue
     return tuple(filter(None, helpers)), reason

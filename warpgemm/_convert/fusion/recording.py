@@ -4,6 +4,7 @@ A graph begins with a prologue, which reads only metadata and checks the assumpt
 that takes another branch leaves before anything has happened.
 """
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,11 +16,16 @@ from torch.fx.node import map_aggregate
 from warpgemm._convert.fusion.bytecode import UnfollowableError, is_literal
 from warpgemm._convert.fusion.formulas import is_elementwise, is_in_place, operation
 from warpgemm._convert.fusion.symbols import Value
-from warpgemm._mlp.layers import weight_of
+from warpgemm._lora import products as lora
+from warpgemm._mlp.layers import adapted_layers, has_adapters, weight_of
 
 # ruff: noqa: ANN401 - traced code passes anything
 
 Target = Callable[..., Any] | str  # a function, or the name of a method
+
+OTHER_KEYWORDS = (
+    "_warpgemm_other_keywords"  # the one key of a traced method's `**kwargs`, whose value stands for them all
+)
 
 
 class AssumptionError(Exception):
@@ -39,14 +45,24 @@ def is_tensor(value: object) -> bool:
 
 def call_layer(x: Tensor, layer: nn.Module) -> Any:
     """A layer's call in a graph."""
-    return layer(x)
+    is_adapted = has_adapters(layer) and isinstance(x, Tensor) and not x.is_nested
+    return lora.linears(x, adapted)[0] if is_adapted and (adapted := adapted_layers([layer], x)) else layer(x)
+
+
+def unpack(value: Any, count: int) -> tuple[Any, ...]:
+    """`a, b = value` in a graph."""
+    items = tuple(value)
+    if len(items) != count:
+        raise ValueError(f"expected {count} values to unpack, but got {len(items)}")
+    return items
 
 
 def _output_shape(shape: torch.Size, layer: nn.Module) -> torch.Size:
     return shape[:-1] + weight_of(layer).shape[:1]
 
 
-def _values(operands: Any) -> list[Value]:
+def values_in(operands: Any) -> list[Value]:
+    """At any depth."""
     found: list[Value] = []
     map_aggregate(operands, lambda operand: found.append(operand) if isinstance(operand, Value) else None)
     return found
@@ -60,6 +76,7 @@ class Recording:
         self.scopes: tuple[object, ...] = ()  # goes into the `meta` of each node
         self.questions: dict[str, Sequence[object]] = {}  # those that were asked, with their possible outcomes
         self.assumes_one_dtype = False
+        self.call_unknown: Callable[..., Value]  # the trace's
         self._answers = answers
         self._end_of_prologue = self.graph.call_function(expect, (None, None))
         self._prologue: dict[str, Value] = {}
@@ -77,14 +94,15 @@ class Recording:
     def record(self, target: Target, *args: Any, **kwargs: Any) -> Value:
         """Adds a call that may do anything with tensors."""
         node = self._add(target, args, kwargs)
-        result, tensors = Value(self, lambda: node), [one for one in _values((args, kwargs)) if not one.is_metadata]
+        result, tensors = Value(self, lambda: node), [one for one in values_in((args, kwargs)) if not one.is_metadata]
+        node.meta["has_no_effect"] = target is unpack
         if target is call_layer:
             with self.graph.inserting_before(node):
                 shape = self.record_metadata(_output_shape, self.look_up(args[0], "shape"), args[1])
                 self._derived[node, "shape"], self._derived[node, "device"] = shape, self.look_up(args[0], "device")
             result.has_layers_dtype = True
         elif is_elementwise(node) or operation(node) == "dropout":
-            result.has_layers_dtype = all(one.has_layers_dtype for one in _values((args, kwargs)))
+            result.has_layers_dtype = all(one.has_layers_dtype for one in values_in((args, kwargs)))
             if tensors and all((one.node, "shape") in self._derived for one in tensors):
                 shapes = [self._derived[one.node, "shape"] for one in tensors]
                 self._derived[node, "shape"] = self.record_metadata(torch.broadcast_shapes, *shapes)
@@ -98,6 +116,25 @@ class Recording:
             self.note_change(keeps_shapes=is_elementwise(node))
         return result
 
+    def unpack(self, value: Value, count: int) -> Value:
+        """Adds the check that a value has so many items."""
+        return self.record(unpack, value, count)
+
+    def constant(self, value: object) -> Value:
+        """Adds an object that is no literal. The trace's guards must cover it."""
+
+        def constant() -> object:
+            return value
+
+        node = self._add(constant, (), {}, is_metadata=True)
+        return Value(self, lambda: node)
+
+    def note_same_shape(self, result: Value, x: Value) -> None:
+        """For a norm, whose vectors could widen only a last dimension of 1."""
+        if (shape := self.look_up(x, "shape")).expression is not None:
+            self.assume(bool, self.record_metadata(operator.ne, shape[-1:], (1,)), (True,))
+            self._derived[result.node, "shape"], self._derived[result.node, "device"] = shape, self.look_up(x, "device")
+
     def note_change(self, keeps_shapes: bool = False) -> None:
         """From here on, tensors may differ from what the prologue sees."""
         self._has_changed_tensors = True
@@ -106,7 +143,7 @@ class Recording:
 
     def record_metadata(self, target: Target, *args: Any, **kwargs: Any) -> Value:
         """Adds a call that has no effect, and reads no tensor's elements. If it can, it goes into the prologue."""
-        operands = _values((args, kwargs))
+        operands = values_in((args, kwargs))
         reads_state = not operands or not operands[0].is_metadata
         if any(one.expression is None for one in operands) or (reads_state and self._has_changed_tensors):
             node = self._add(target, args, kwargs, is_metadata=True)
@@ -121,7 +158,7 @@ class Recording:
 
     def compute(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls a function of numbers, such as `int` or `math.sqrt`, or records the call if they are sizes."""
-        operands = _values((args, kwargs))
+        operands = values_in((args, kwargs))
         if not all(one.is_metadata for one in operands):
             raise UnfollowableError(f"calls {function.__name__} on a tensor or an argument")
         is_recorded = operands or function is torch.Size
@@ -137,7 +174,7 @@ class Recording:
 
     def operate(self, function: Callable[..., Any], *operands: Any) -> Value:
         """Adds one of Python's operators."""
-        are_metadata = all(one.is_metadata for one in _values(operands))
+        are_metadata = all(one.is_metadata for one in values_in(operands))
         return self.record_metadata(function, *operands) if are_metadata else self.record(function, *operands)
 
     def look_up(self, tensor: Value, name: str) -> Value:
@@ -175,6 +212,8 @@ class Recording:
                 self.graph.erase_node(node)
 
     def _add(self, target: Target, args: Any, kwargs: Any, is_metadata: bool = False) -> Node:
+        if OTHER_KEYWORDS in kwargs:
+            raise UnfollowableError("passes its `**kwargs` to one of PyTorch's functions")
         kind = "call_method" if isinstance(target, str) else "call_function"
         node = self.graph.create_node(kind, target, self._unwrap(args), self._unwrap(kwargs))
         node.meta.update(scopes=self.scopes, is_metadata=is_metadata, has_no_effect=is_metadata or target is expect)

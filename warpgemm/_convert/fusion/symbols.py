@@ -14,6 +14,7 @@ from torch.fx import Node
 from warpgemm._convert.fusion.bytecode import (
     TENSOR_FLAGS,
     UnfollowableError,
+    is_calling_method,
     is_literal,
     required_truth,
     unpacked_count,
@@ -49,6 +50,9 @@ class _Symbol:
 
     __repr__ = __format__
 
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise UnfollowableError("stores a value")
+
 
 class Value(_Symbol):
     """A tensor, an argument, or metadata such as a size. Its node is made when it is first used.
@@ -81,6 +85,8 @@ class Value(_Symbol):
             return self.dim() if name == "ndim" else self.dim
         if name in ("T", "mT"):
             return recording.record(getattr, self, name)
+        if self.node.op == "placeholder" and not hasattr(Tensor, name) and is_calling_method(sys._getframe(1)):
+            return lambda *args, **kwargs: recording.call_unknown(self, name, args, kwargs)  # a cache's, say
         if name.startswith("_") or not callable(getattr(Tensor, name, None)):
             raise UnfollowableError(f"reads a tensor's {name}")
         record = (
@@ -107,10 +113,13 @@ class Value(_Symbol):
         count = unpacked_count(sys._getframe(1))
         if self.is_metadata:  # a shape; the usual lengths come first
             count = self.recording.assume(len, self, (2, 3, 1, 4, 0, 5) if count is None else (count,))
-        # `chunk` may return fewer parts than it was asked for. A loop accepts that, but `a, b = ...` does not.
-        elif count is None or self.node.target not in ("chunk", torch.chunk) or self.node.args[1:2] != (count,):
+        elif count is None:
             raise UnfollowableError("unpacks a value of unknown length")
-        return iter([self[index] for index in range(count)])
+        is_counted = self.is_metadata or (
+            self.node.target in ("chunk", torch.chunk) and self.node.args[1:2] == (count,)
+        )
+        items = self if is_counted else self.recording.unpack(self, count)
+        return iter([items[index] for index in range(count)])
 
     def __getitem__(self, index: Any) -> "Value":
         return self.recording.operate(operator.getitem, self, index)
@@ -143,6 +152,33 @@ class _LayersDtype(Value):
         return not equal if isinstance(equal, bool) else self.recording.operate(operator.not_, equal)
 
     __hash__ = Value.__hash__
+
+
+class Registry(_Symbol):
+    """A global mapping, such as transformers' of attention functions. What it holds is looked up at each call."""
+
+    def __init__(self, mapping: Value, kind: type) -> None:
+        self.__mapping, self.__kind = mapping, kind
+
+    def __getattr__(self, name: str) -> Any:
+        if not inspect.isfunction(getattr(self.__kind, name, None)):
+            raise UnfollowableError(f"reads {name} of a global mapping")
+        return lambda *args, **kwargs: self.__look_up(name, args, kwargs)
+
+    def __getitem__(self, key: Any) -> Value:
+        return self.__look_up("__getitem__", (key,), {})
+
+    def __iter__(self) -> NoReturn:
+        raise UnfollowableError("looks through a global mapping")
+
+    def __look_up(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
+        entry = self.__mapping.recording.call_unknown(self.__mapping, method, args, kwargs)
+        return _Entry(entry.recording, entry.make)
+
+
+class _Entry(Value):
+    def __call__(self, *args: Any, **kwargs: Any) -> Value:
+        return self.recording.call_unknown(self, None, args, kwargs)
 
 
 class Attribute(_Symbol):

@@ -10,22 +10,23 @@ import inspect
 import math
 import operator
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from warpgemm._convert.fusion import guards
 from warpgemm._convert.fusion.bytecode import UnfollowableError, check_code, is_literal, tests_for_none
 from warpgemm._convert.fusion.formulas import home_of, is_elementwise, operation
 from warpgemm._convert.fusion.guards import Binding, Path, Test
-from warpgemm._convert.fusion.recording import Recording, call_layer, is_tensor
+from warpgemm._convert.fusion.norms import norm_between
+from warpgemm._convert.fusion.recording import OTHER_KEYWORDS, Recording, call_layer, is_tensor, values_in
 from warpgemm._convert.fusion.scans import codes_of, stored_names
 from warpgemm._convert.fusion.signatures import REQUIRED, Signature
-from warpgemm._convert.fusion.symbols import Attribute, Global, Value
+from warpgemm._convert.fusion.symbols import Attribute, Global, Registry, Value
 from warpgemm._convert.subclasses import original_function, own_class
-from warpgemm._mlp.layers import is_layer
+from warpgemm._mlp.layers import is_layer, is_unhooked
 
 # ruff: noqa: ANN401 - traced code passes anything
 
@@ -37,9 +38,33 @@ class UnfollowableChildError(Exception):
         self.path = path
 
 
-def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """The call, in a graph, of a module that is not a layer."""
-    return module(*args, **kwargs)
+def call_module(module: nn.Module, others: Mapping[str, Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    """The call, in a graph, of a module that is not a layer. `others` are keywords that the method passes on."""
+    return module(*args, **kwargs, **others) if others else module(*args, **kwargs)
+
+
+def call_unknown(owner: Any, method: str | None, others: Mapping[str, Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    """The same for an object that only the call will bring, or for one of its methods."""
+    function = owner if method is None else getattr(owner, method)
+    return function(*args, **kwargs, **others) if others else function(*args, **kwargs)
+
+
+def is_vector(node: fx.Node) -> bool:
+    """Whether it is a module's tensor of one dimension."""
+    return bool(node.meta.get("is_vector"))
+
+
+def may_be_norm(module: nn.Module) -> bool:
+    """Whether it has no children, and no parameters but vectors."""
+    return not module._modules and all(parameter.dim() == 1 for parameter in module.parameters())
+
+
+def _is_none(value: object) -> bool:
+    return value is None
+
+
+def _lacks_keys(keywords: Mapping[str, Any], names: tuple[str, ...]) -> bool:
+    return not [name for name in keywords if name in names]
 
 
 def _is_default(value: object, default: object) -> bool:
@@ -85,14 +110,17 @@ class Trace:
         self.bindings: list[Binding] = []
         self.layers: set[Path] = set()  # that are called, or whose weight is read
         self._recording, self._training, self._any_arguments, self._called = recording, training, any_arguments, called
+        recording.call_unknown = self._call_unknown
         self._tests_for_none = False
         self._unknown_callees: list[Path] = []  # modules that have been called, and whose code may do anything
         self._objects: dict[Path, Any] = {(): module}
         self._symbols: dict[Path | int, Any] = {(): Attribute(self, ())}
+        self._globals: dict[Any, Any] = {}  # by their ids, as their symbols are
         self._nodes: dict[Path, Value] = {(): recording.argument("module")}
 
         signature = Signature.of(function)
         inputs: list[Any] = [recording.argument(f"x{number}") for number in range(len(signature.names))]
+        others = {OTHER_KEYWORDS: recording.argument("others")} if signature.passes_on_keywords else {}
         for number, default in enumerate(() if any_arguments else signature.defaults):
             if default is REQUIRED:
                 recording.assume(is_tensor, inputs[number], (True,))
@@ -100,7 +128,7 @@ class Trace:
                 recording.assume(_is_default, inputs[number], (True,), default)
                 inputs[number] = default
         keywords = dict(zip(signature.names[signature.positional :], inputs[signature.positional :], strict=True))
-        result = self._follow(function, (self._symbols[()], *inputs[: signature.positional]), keywords)
+        result = self._follow(function, (self._symbols[()], *inputs[: signature.positional]), keywords | others)
         recording.finish(result)
 
     def check(self) -> None:
@@ -129,9 +157,10 @@ class Trace:
         indexed = [
             node.args[0] for node in self._recording.graph.find_nodes(op="call_function", target=operator.getitem)
         ]
-        return bool(self._any_arguments or self._unknown_callees) or any(
+        calls_unknown = self._recording.graph.find_nodes(op="call_function", target=call_unknown)
+        return bool(self._any_arguments or self._unknown_callees or calls_unknown) or any(
             node.op == "call_function"
-            and not (node.meta["is_metadata"] or node.target is call_layer or is_elementwise(node))
+            and not (node.meta.get("is_metadata") or node.target is call_layer or is_elementwise(node))
             and operation(node) not in ("chunk", "split", "getattr")
             for node in indexed
         )
@@ -140,9 +169,9 @@ class Trace:
         """What stands for an attribute."""
         if path not in self._symbols:
             owner, name = self._objects[path[:-1]], path[-1]
-            # A guard would run it once more, and it may draw random numbers or, as spectral norm does, iterate.
-            if isinstance(inspect.getattr_static(type(owner), name, None), property) and not is_layer(owner):
-                raise UnfollowableError(f"reads the property {'.'.join(path)}")
+            member = inspect.getattr_static(type(owner), name, None)
+            if isinstance(member, property) and not is_layer(owner):
+                return self._read_property(path, member)
             value = self._training if name == "training" and isinstance(owner, nn.Module) else getattr(owner, name)
             if isinstance(value, Tensor) and isinstance(owner, nn.Module):
                 self.guards.setdefault((*path[:-1], "_modules"), (guards.lacks_key, "parametrizations"))
@@ -152,6 +181,14 @@ class Trace:
         if is_state and any(path[: len(callee)] == callee for callee in self._unknown_callees):
             raise UnfollowableError(f"reads {'.'.join(path)}, which a module that it calls may change")
         return self._symbols[path]
+
+    def _read_property(self, path: Path, member: property) -> Any:
+        """A guard would run it once more, and it may draw random numbers or iterate. So its code is followed."""
+        self.bindings.append(Binding(type(self._objects[path[:-1]]), path[-1], member))
+        try:
+            return self._follow(member.fget, (self._symbols[path[:-1]],), {})
+        except UnfollowableError as error:
+            raise UnfollowableError(f"reads the property {'.'.join(path)}") from error.__cause__
 
     def has(self, path: Path) -> bool:
         """Whether that attribute exists."""
@@ -187,6 +224,9 @@ class Trace:
         if not is_global and not inspect.ismodule(owner) and hasattr(inspect.getattr_static(owner, name), "fset"):
             raise UnfollowableError(f"reads the property {name}")
         value = owner.__globals__[name] if is_global else getattr(owner, name)
+        if isinstance(value, Mapping) and not isinstance(value, dict):
+            self.bindings.append(Binding(owner, name, value, is_global=is_global))
+            return Registry(self._recording.constant(value), type(value))
         if isinstance(value, (Tensor, nn.Module, Collection)) and not (is_literal(value) or inspect.isclass(value)):
             raise UnfollowableError(f"reads the global {name}")
         if not (inspect.ismodule(value) or owner is math):
@@ -198,7 +238,7 @@ class Trace:
         name = getattr(function, "__name__", type(function).__name__)
         if _is_torchs(function) and name.startswith("is_"):  # such as `is_grad_enabled`
             return self._recording.record_metadata(function, *args, **kwargs)
-        if _is_torchs(function) and any(isinstance(argument, Value) for argument in (*args, *kwargs.values())):
+        if _is_torchs(function) and values_in((args, kwargs)):
             return self._recording.record(function, *args, **kwargs)
         if getattr(function, "__module__", None) == "math" or function is torch.Size:
             return self._recording.compute(function, *args, **kwargs)
@@ -217,26 +257,50 @@ class Trace:
                 self.layers.add(path)
                 return self._recording.record(call_layer, args[0], self._value_at(path))
             is_worth_following = holds_layer(module, 2) or next(module.parameters(), None) is None
+            is_worth_following = is_worth_following or (may_be_norm(module) and is_unhooked(module))
             if is_worth_following and type(module).__call__ is nn.Module.__call__:
                 return self._follow_child(path, args, kwargs)
-        result = self._recording.record(call_module, self._value_at(path), *args, **kwargs)
+        named = {name: value for name, value in kwargs.items() if name != OTHER_KEYWORDS}
+        result = self._recording.record(call_module, self._value_at(path), kwargs.get(OTHER_KEYWORDS), *args, **named)
         if not all(_is_torchs(type(inner)) or is_layer(inner) for inner in module.modules()):
             self._unknown_callees.append(path)
             self._recording.note_change()
+        return result
+
+    def _call_unknown(self, owner: Value, method: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
+        """The callee may do anything to tensors, and to a module that it is given."""
+
+        def real(symbol: Any) -> Any:
+            key = next((key for key, known in self._symbols.items() if known is symbol), None)
+            if isinstance(symbol, Attribute) and isinstance(key, tuple):
+                self._unknown_callees.append(key)
+                return self._value_at(key)
+            return self._recording.constant(self._globals[key]) if isinstance(symbol, Global) else symbol
+
+        named = {name: real(value) for name, value in kwargs.items() if name != OTHER_KEYWORDS}
+        result = self._recording.record(
+            call_unknown, owner, method, kwargs.get(OTHER_KEYWORDS), *map(real, args), **named
+        )
+        self._recording.note_change()
         return result
 
     def _value_at(self, path: Path) -> Value:
         if path not in self._nodes:
             is_module = not isinstance(self._objects[path], Tensor)
             self._nodes[path] = self._recording.member(self._value_at(path[:-1]), path[-1], is_module)
-            self._nodes[path].node.meta["path"] = path
+            self._nodes[path].node.meta.update(path=path, is_vector=not is_module and self._objects[path].dim() == 1)
         return self._nodes[path]
 
     def _global(self, value: Any) -> Any:
+        self._globals[id(value)] = value
         return self._symbols.setdefault(id(value), Global(self, value))
 
     def _guard_and_symbol(self, path: Path, value: Any) -> tuple[tuple[Test, Any], Any]:
         owner = self._objects[path[:-1]]
+        if type(value) is int and path[-1] == "layer_idx":  # read at each call, so that all the layers share a program
+            return (guards.is_instance, int), self._recording.record_metadata(
+                getattr, self._value_at(path[:-1]), path[-1]
+            )
         if is_literal(value):
             return (guards.is_constant, (type(value), value)), value
         if isinstance(value, Tensor):
@@ -289,11 +353,39 @@ class Trace:
         except UnfollowableError as error:
             raise UnfollowableChildError(path) from error
         self._recording.scopes = outer
+        if len(args) == 1 and all(isinstance(one, Value) for one in (args[0], result)):
+            if may_be_norm(self._objects[path]) and norm_between(args[0].node, result.node, is_vector):
+                self._recording.note_same_shape(result, args[0])
         return result
+
+    def _as_tested(self, name: str | None, value: Any, tested: Collection[str | None]) -> Any:
+        """An argument that the code tests for None is None on one path, and a symbol on another."""
+        if name is None or name not in tested or not isinstance(value, Value):
+            return value
+        if value.node.op != "placeholder":
+            self._tests_for_none = True
+            return value
+        return None if self._recording.assume(_is_none, value, (False, True)) else value
+
+    def _check_other_keywords(self, function: types.FunctionType, others: Value) -> None:
+        """The callee must not see that one key stands for them all, and none may be for a parameter of its own."""
+        signature = Signature.of(function)
+        if not (signature.passes_on_keywords or signature.ignores_other_keywords):
+            raise UnfollowableError("passes its `**kwargs` to a function that reads them")
+        code = function.__code__
+        self._recording.assume(
+            _lacks_keys, others, (True,), code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        )
 
     def _follow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         check_code(function)
-        self._tests_for_none |= tests_for_none(function.__code__)
+        tested, code = tests_for_none(function.__code__), function.__code__
+        self._tests_for_none |= None in tested
+        names = [*code.co_varnames[: code.co_argcount], *[None] * len(args)]
+        args = tuple(self._as_tested(name, value, tested) for name, value in zip(names, args, strict=False))
+        kwargs = {name: self._as_tested(name, value, tested) for name, value in kwargs.items()}
+        if OTHER_KEYWORDS in kwargs:
+            self._check_other_keywords(function, kwargs[OTHER_KEYWORDS])
         if not _is_torchs(function):
             self.bindings.append(Binding(function, "__code__", function.__code__))
 

@@ -144,4 +144,14 @@ WARPGEMM_DEVICE void pdl_wait() {
 #endif
 }
 
+// Lets the next grid start even before this one's wait has ended. That grid's own wait still covers the previous one,
+// since this grid cannot finish before it. A short kernel calls this so that the product after it prefetches sooner.
+WARPGEMM_DEVICE void pdl_release() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+WARPGEMM_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 }  // namespace warpgemm::arch

@@ -27,10 +27,19 @@ struct Matrix {
   bool operator==(const Matrix&) const = default;
   WARPGEMM_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
+  [[nodiscard]] WARPGEMM_HOST_DEVICE std::int64_t offset_of(Position where) const {
+    return (where.batch * batch_stride) + (where.row * row_stride) + (where.column * column_stride);
+  }
+
   template <class Element>
   WARPGEMM_HOST_DEVICE Element* at(Position where) const {
     return static_cast<Element*>(data) + where.batch * batch_stride + where.row * row_stride +
            where.column * column_stride;
+  }
+
+  template <class Element>
+  WARPGEMM_HOST_DEVICE Element* row_start(int row) const {
+    return static_cast<Element*>(data) + row * row_stride;
   }
 
   [[nodiscard]] Matrix transposed() const { return {data, type, batch_stride, column_stride, row_stride}; }

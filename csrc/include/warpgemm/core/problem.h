@@ -2,11 +2,36 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "warpgemm/core/matrix.h"
 #include "warpgemm/core/packing.h"
 
 namespace warpgemm {
+
+// One more product to add to a Problem's accumulator, with a K of its own: a b^T, and a b2^T for a second accumulator.
+struct Term {
+  Matrix a, b, b2;
+  int k = 0;  // zero if there is no such term
+
+  bool operator==(const Term&) const = default;
+};
+
+// Three weights that stand for one b. Each begins at a multiple of kRowStep, so that no tile lies in two of them.
+struct WeightStack {
+  static constexpr int kWeights = 3, kRowStep = 128;
+
+  std::array<Matrix, kWeights - 1> below;  // the Problem's b is the first
+  std::array<int, kWeights> rows{};
+
+  bool operator==(const WeightStack&) const = default;
+  explicit operator bool() const { return rows[0] > 0; }
+
+  [[nodiscard]] int first_row(int weight) const {
+    return weight == 0 ? 0 : first_row(weight - 1) + round_up(rows.at(weight - 1), kRowStep);
+  }
+  [[nodiscard]] int total_rows() const { return first_row(kWeights - 1) + rows.back(); }
+};
 
 // For each matrix of a batch, the accumulator is a b^T. A second pair of operands can be used in two ways:
 //
@@ -30,22 +55,35 @@ struct Problem {
   const int *row_limit = nullptr, *k_limit = nullptr;
   static constexpr int kLimitStep = 128;
 
+  // Optional, and only for the dense Hopper loop, which can read kMostMatrices matrices as b in all. A stack's terms
+  // have one b, of n rows.
+  std::array<Term, 3> terms;
+  WeightStack stack;
+  static constexpr int kMostMatrices = 4;
+
   bool operator==(const Problem&) const = default;
+  [[nodiscard]] bool has_terms_or_stack() const { return terms[0].k > 0 || stack; }
   [[nodiscard]] bool has_limits() const { return row_limit != nullptr || k_limit != nullptr; }
   [[nodiscard]] WARPGEMM_HOST_DEVICE int k_segments() const { return a2 ? 2 : 1; }
-  [[nodiscard]] int k_tiles(int tile_k) const { return k_segments() * ceil_div(k, tile_k); }
+  [[nodiscard]] int k_tiles(int tile_k) const {
+    int tiles = k_segments() * ceil_div(k, tile_k);
+    for (const Term& term : terms) tiles += ceil_div(term.k, tile_k);
+    return tiles;
+  }
   [[nodiscard]] Extent a_extent() const { return {batch, m, k}; }
   [[nodiscard]] Extent b_extent() const { return {batch, n, packed::value_count(packing, k)}; }
   [[nodiscard]] Extent metadata_extent() const { return {1, ceil_div(k, group), packed::word_count(packing, n)}; }
   [[nodiscard]] Extent output_extent() const { return {batch, m, n}; }
 
-  // The product that gives `rows` x `columns` of the output from `origin` on. b must not be packed.
+  // The product that gives `rows` x `columns` of the output from `origin` on. b must not be packed or stacked.
   [[nodiscard]] Problem part(Position origin, int rows, int columns) const {
     Problem part = *this;
     part.m = rows;
     part.n = columns;
     for (Matrix* matrix : {&part.a, &part.a2, &part.row_sums}) *matrix = matrix->from(origin.row, 0);
     for (Matrix* matrix : {&part.b, &part.b2}) *matrix = matrix->from(origin.column, 0);
+    for (Term& term : part.terms)
+      term = {term.a.from(origin.row, 0), term.b.from(origin.column, 0), term.b2.from(origin.column, 0), term.k};
     if (origin.column > 0) part.row_sums = {};  // the part beside it gives them
     return part;
   }

@@ -63,6 +63,13 @@ using TileInput = Operand<OperandKind::TileInput, Tag, Stored>;
 template <Name Tag, Precision Stored = Precision::Result>
 using TileOutput = Operand<OperandKind::TileOutput, Tag, Stored>;
 
+// An output that has only some of the columns, for an epilogue that kRequiresTma. Only tiles that begin among those
+// columns may be stored to it.
+template <Name Tag>
+struct ColumnRangeOutput : TileOutput<Tag> {
+  int first_column = 0, columns = 0;
+};
+
 // Inputs with one value for each row of the output, m x 1, or for each column, 1 x n.
 template <Name Tag, Precision Stored = Precision::Result>
 using PerRow = Operand<OperandKind::PerRow, Tag, Stored>;

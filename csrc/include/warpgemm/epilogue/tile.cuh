@@ -64,7 +64,8 @@ struct Subtile {
 // `step` with one Subtile of each accumulator.
 template <class Tile, class Io>
 struct TileSteps {
-  using Math = MathFor<typename Io::Result>;
+  using Result = typename Io::Result;
+  using Math = MathFor<Result>;
   using Acc = typename Math::Real;
 
   WARPGEMM_DEVICE void transform(auto function) {
@@ -104,6 +105,18 @@ class UnrolledTile : public TileSteps<UnrolledTile<Iterator, Io, Activations>, I
         step(Subtile<Io>{first, index, io_});
       }
       arch::pin_registers(first.values);
+    }
+  }
+
+  // Where the warp's accumulator begins in the output.
+  WARPGEMM_DEVICE Position origin() const { return io_.origin(); }
+
+  // For a step that needs whole rows of the tile: calls `step(a warp::Fragment of the tile's width, its position)`.
+  WARPGEMM_DEVICE void for_each_fragment(auto step) {
+#pragma unroll
+    for (int i = 0; i < Iterator::Accumulator::kFragments; ++i) {
+      step(acc_.fragments[i], origin().moved(i * Iterator::Accumulator::kFragmentStride, 0));
+      arch::pin_registers(acc_.fragments[i].values);
     }
   }
 

@@ -58,6 +58,7 @@ class DotProductKernel {
     if (split.parts() > 1 || per_matrix > kMaxExtent || per_matrix * problem.batch > kMaxExtent)
       return cudaErrorInvalidValue;
     const std::int64_t outputs = per_matrix * problem.batch;
+    if (problem.has_terms_or_stack()) return cudaErrorInvalidValue;
     const auto has_vectors = [&](const Matrix& a, const Matrix& b) {
       return !a || (has_vector_rows(a, problem.a_extent()) && has_vector_rows(b, problem.b_extent()));
     };

@@ -22,6 +22,8 @@ class HopperKernel {
   using Mainloop = MainloopType;
   using Epilogue = EpilogueType;
   using Arguments = typename Scheduler::Arguments;
+  static constexpr bool kTakesTerms =
+      requires { requires Mainloop::Loader::kTakesTerms; } && !Scheduler::kReadsMemory;  // and a stack
   static constexpr bool kHasDirectIo = Mainloop::Config::kHasDirectIo && !Epilogue::kRequiresTma;
 
  private:
@@ -89,6 +91,7 @@ class HopperKernel {
     const bool uses_tma = epilogue::can_use_tma(epilogue, output, ElementTraits<ResultOf<Element>>::kType) &&
                           epilogue::contains(Config::kStagedActivations, epilogue::activation_of(epilogue));
     if (!Scheduler::accepts(problem, arguments) || !(uses_tma || kHasDirectIo)) return cudaErrorInvalidValue;
+    if (problem.has_terms_or_stack() && !kTakesTerms) return cudaErrorInvalidValue;
 
     Params params{.scheduler = Scheduler::make_params(problem, arguments, queue.sm_count),
                   .uses_tma = uses_tma,

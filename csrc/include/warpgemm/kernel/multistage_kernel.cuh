@@ -60,6 +60,7 @@ class MultistageKernel {
   // Unless Config::kGathers, the operands must have vector rows along their major dimensions.
   static cudaError_t launch(const Problem& problem, const Epilogue& epilogue, const Queue& queue,
                             const Arguments& arguments = {}) {
+    if (problem.has_terms_or_stack()) return cudaErrorInvalidValue;
     if (!Scheduler::accepts(problem, arguments) || (problem.a2 && !Mainloop::kTakesSecondSegment))
       return cudaErrorInvalidValue;
     const Params params{.problem = problem,

@@ -1,6 +1,8 @@
 // The Hopper main loop's loaders, which fill a stage in shared memory by TMA.
 #pragma once
 
+#include <algorithm>
+#include <climits>
 #include <concepts>
 
 #include "warpgemm/arch/tensor_map.h"
@@ -105,28 +107,50 @@ class RowLoader {
 };
 
 // A stage is A's tile, then B's, `Repeats` times over along K. With two `Weights`, half of B's rows come from b and
-// half from b2, so that one thread holds both accumulators of an output. With one, the k-tiles run through the K of a
-// and b, and then through that of a2 and b2.
+// half from b2, so that one thread holds both accumulators of an output. The k-tiles run through segments: the K of a
+// and b, then that of a2 and b2, and then that of each term.
 template <class LayoutA, class LayoutB, int Repeats, class Cluster, int Weights>
 class DenseStageLoader {
   using PartB = OperandLayout<LayoutB::kRows / Weights, LayoutB::kMajor, LayoutB::kElementBytes>;
   using LoaderB = TmaLoader<PartB, Cluster::kM>;
+  static constexpr int kMaps = LayoutA::kMajor == Major::K ? Problem::kMostMatrices : 2, kSegments = kMaps / Weights;
 
  public:
+  static constexpr bool kTakesTerms = kMaps == Problem::kMostMatrices;  // a weight's gradient has none
   static constexpr int kRepeatBytes = LayoutA::kBytes + LayoutB::kBytes;
   static constexpr int kBytes = Repeats * kRepeatBytes, kTileK = Repeats * LayoutA::kTileK;
 
   cudaError_t encode(const Problem& problem, bool evicts_b_first) {
-    segment_k_tiles_ = ceil_div(problem.k, kTileK);
-    if (segment_k_tiles_ == 0) return cudaSuccess;  // and the operands' addresses and strides may be anything
+    // Without a K, the operands' addresses and strides may be anything.
+    if (problem.k == 0) return problem.has_terms_or_stack() ? cudaErrorInvalidValue : cudaSuccess;
+    const WeightStack& stack = problem.stack;
+    if (stack && (Weights == 2 || WeightStack::kRowStep % LayoutB::kRows != 0)) return cudaErrorInvalidValue;
     evicts_b_first_ = evicts_b_first;
-    const Matrix* const segments[2][2] = {{&problem.a, &problem.b}, {&problem.a2, &problem.b2}};
-    for (int segment = 0; segment < 2; ++segment) {
-      cudaError_t error = LoaderB::encode(b_[segment], *segments[segment][1], problem.b_extent());
-      if (error == cudaSuccess) error = a_.encode(segment, *segments[segment][0], problem.a_extent());
-      if (error != cudaSuccess) return error;
+    std::ranges::fill(segment_starts_, INT_MAX);
+    for (int i = 1; i < WeightStack::kWeights; ++i) stack_starts_[i - 1] = stack ? stack.first_row(i) : INT_MAX;
+    stacked_maps_ = stack ? WeightStack::kWeights - 1 : 0;
+
+    cudaError_t error = cudaSuccess;
+    int segments = 0, maps = 0, k_tiles = 0;
+    const auto add_b = [&](const Matrix& b, int rows, int k) {
+      if (error != cudaSuccess) return;
+      error = maps == kMaps ? cudaErrorInvalidValue : LoaderB::encode(b_[maps++], b, {problem.batch, rows, k});
+    };
+    const auto add_segment = [&](const Term& term, int rows_of_b) {
+      add_b(term.b, rows_of_b, term.k);
+      if (Weights == 2) add_b(term.b2, rows_of_b, term.k);
+      if (error != cudaSuccess) return;
+      if (segments > 0) segment_starts_[segments - 1] = k_tiles;
+      error = a_.encode(segments++, term.a, {problem.batch, problem.m, term.k});
+      k_tiles += ceil_div(term.k, kTileK);
+    };
+    add_segment({problem.a, problem.b, problem.b2, problem.k}, stack ? stack.rows[0] : problem.n);
+    for (int i = 0; i < stacked_maps_; ++i) add_b(stack.below[i], stack.rows[i + 1], problem.k);
+    if (problem.a2) add_segment({.a = problem.a2, .b = problem.b2, .k = problem.k}, problem.n);
+    for (const Term& term : problem.terms) {
+      if (term.k > 0) add_segment(term, problem.n);
     }
-    return cudaSuccess;
+    return error;
   }
 
   WARPGEMM_DEVICE int arriving_bytes(Position tile) const {
@@ -139,41 +163,60 @@ class DenseStageLoader {
   }
 
   WARPGEMM_DEVICE void load(arch::SharedAddress stage, Position tile, int k_tile, int rank, arch::Mbarrier full) const {
-    each_repeat(k_tile, [&](int repeat, int segment, int k) {
+    each_repeat(tile, k_tile, [&](int repeat, int segment, int map, Position of_b) {
       const arch::SharedAddress a = stage + repeat * kRepeatBytes;
-      a_.load(a, segment, tile, k, rank, full);
+      a_.load(a, segment, tile, of_b.column, rank, full);
 #pragma unroll
-      for (int part = 0; part < Weights; ++part) {
-        LoaderB::load(a + LayoutA::kBytes + part * PartB::kBytes, b_[segment + part], {tile.batch, tile.column, k},
-                      rank, full, evicts_b_first_);
-      }
+      for (int part = 0; part < Weights; ++part)
+        LoaderB::load(a + LayoutA::kBytes + part * PartB::kBytes, b_[map + part], of_b, rank, full, evicts_b_first_);
     });
   }
 
   WARPGEMM_DEVICE void prefetch_a(Position tile, int k_tile, int rank) const {
-    each_repeat(k_tile, [&](int /*repeat*/, int segment, int k) { a_.prefetch(segment, tile, k, rank); });
+    each_repeat(tile, k_tile, [&](int /*repeat*/, int segment, int /*map*/, Position of_b) {
+      a_.prefetch(segment, tile, of_b.column, rank);
+    });
   }
 
   WARPGEMM_DEVICE void prefetch_b(Position tile, int k_tile, int rank) const {
-    each_repeat(k_tile, [&](int /*repeat*/, int segment, int k) {
+    each_repeat(tile, k_tile, [&](int /*repeat*/, int /*segment*/, int map, Position of_b) {
 #pragma unroll
-      for (int part = 0; part < Weights; ++part)
-        LoaderB::prefetch(b_[segment + part], {tile.batch, tile.column, k}, rank);
+      for (int part = 0; part < Weights; ++part) LoaderB::prefetch(b_[map + part], of_b, rank);
     });
   }
 
  private:
+  // Which of several ranges a coordinate lies in, given where each but the first starts, and how far in it lies.
+  struct Place {
+    int index = 0, offset;
+
+    template <int Count>
+    WARPGEMM_DEVICE Place(const int (&starts)[Count], int coordinate) : offset(coordinate) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        index = coordinate >= starts[i] ? i + 1 : index;
+        offset = coordinate >= starts[i] ? coordinate - starts[i] : offset;
+      }
+    }
+  };
+
+  // Calls `use(repeat, segment, the index of B's first map, B's position in that map)`.
   template <class Use>
-  WARPGEMM_DEVICE void each_repeat(int k_tile, Use use) const {
-    const int segment = Weights == 1 && k_tile >= segment_k_tiles_ ? 1 : 0;
+  WARPGEMM_DEVICE void each_repeat(Position tile, int k_tile, Use use) const {
+    const Place segment(segment_starts_, k_tile), weight(stack_starts_, tile.column);
+    const bool is_stacked = kTakesTerms && Weights == 1 && segment.index == 0;
+    const int map = is_stacked ? weight.index : segment.index * Weights + (kTakesTerms ? stacked_maps_ : 0);
+    const Position of_b{tile.batch, is_stacked ? weight.offset : tile.column, segment.offset * kTileK};
 #pragma unroll
     for (int repeat = 0; repeat < Repeats; ++repeat)
-      use(repeat, segment, (k_tile - segment * segment_k_tiles_) * kTileK + repeat * LayoutA::kTileK);
+      use(repeat, segment.index, map, of_b.moved(0, repeat * LayoutA::kTileK));
   }
 
-  RowLoader<LayoutA, Cluster, 2> a_;
-  CUtensorMap b_[2];
-  int segment_k_tiles_;
+  RowLoader<LayoutA, Cluster, kSegments> a_;
+  CUtensorMap b_[kMaps];
+  int segment_starts_[kSegments - 1];            // in k-tiles
+  int stack_starts_[WeightStack::kWeights - 1];  // in rows of B
+  int stacked_maps_;                             // that lie between the first segment's and the second's
   bool evicts_b_first_;
 };
 

@@ -47,13 +47,26 @@ struct alignas(sizeof(Element) == 1 ? kVectorElements : kVectorBytes) Vector {
     return reinterpret_cast<const Vector&>(words);
   }
 
+  // From an aligned address; or zeros.
+  static WARPGEMM_DEVICE Vector load_if(bool is_inside, const Element* from) {
+    Words words{};
+    if (is_inside) words = *reinterpret_cast<const Words*>(from);
+    return reinterpret_cast<const Vector&>(words);
+  }
+
+  WARPGEMM_DEVICE void store_whole(Element* to) const {
+    *reinterpret_cast<Words*>(to) = *reinterpret_cast<const Words*>(this);
+  }
+
+  WARPGEMM_DEVICE void widen_to(float (&values)[kVectorElements]) const {
+#pragma unroll
+    for (int i = 0; i < kVectorElements; ++i) values[i] = widen(elements[i]);
+  }
+
   // Elements from `columns` on are dropped.
   WARPGEMM_DEVICE void store(const Matrix& matrix, Position at, int columns) const {
     Element* to = matrix.at<Element>(at);
-    if (is_whole(matrix, at, columns)) {
-      *reinterpret_cast<Words*>(to) = *reinterpret_cast<const Words*>(this);
-      return;
-    }
+    if (is_whole(matrix, at, columns)) return store_whole(to);
 #pragma unroll
     for (int i = 0; i < kVectorElements; ++i) {
       if (at.column + i < columns) to[i * matrix.column_stride] = elements[i];
@@ -66,5 +79,16 @@ struct alignas(sizeof(Element) == 1 ? kVectorElements : kVectorBytes) Vector {
     std::conditional_t<sizeof(Element) == 1, uint2, uint4[(sizeof(Element) + 1) / 2]> words;
   };
 };
+
+// The aligned vector at an offset into a matrix of `Element` or of fp32; or zeros.
+template <class Element>
+WARPGEMM_DEVICE void load_as_floats(float (&values)[kVectorElements], bool is_inside, const Matrix& from,
+                                    std::int64_t offset) {
+  if (from.type == DataType::Float32) {
+    Vector<float>::load_if(is_inside, static_cast<const float*>(from.data) + offset).widen_to(values);
+  } else {
+    Vector<Element>::load_if(is_inside, static_cast<const Element*>(from.data) + offset).widen_to(values);
+  }
+}
 
 }  // namespace warpgemm::pass

@@ -43,9 +43,14 @@ class PlanCache {
   // Of each address, it keeps only whether it is null, and its alignment.
   static Problem without_addresses(Problem problem) {
     alignas(kVectorBytes) static std::array<char, kVectorBytes> stand_in;
-    for (Matrix* matrix : {&problem.a, &problem.b, &problem.a2, &problem.b2, &problem.row_sums, &problem.metadata}) {
-      if (*matrix) matrix->data = &stand_in.at(std::bit_cast<std::uintptr_t>(matrix->data) % kVectorBytes);
-    }
+    const auto forget = [](auto&... matrices) {
+      for (Matrix* matrix : {&matrices...}) {
+        if (*matrix) matrix->data = &stand_in.at(std::bit_cast<std::uintptr_t>(matrix->data) % kVectorBytes);
+      }
+    };
+    forget(problem.a, problem.b, problem.a2, problem.b2, problem.row_sums, problem.metadata);
+    for (Term& term : problem.terms) forget(term.a, term.b, term.b2);
+    for (Matrix& weight : problem.stack.below) forget(weight);
     static const int kLimit = 0;
     for (const int** limit : {&problem.row_limit, &problem.k_limit}) *limit = *limit != nullptr ? &kLimit : nullptr;
     return problem;
@@ -53,7 +58,8 @@ class PlanCache {
 
   static std::size_t slot(const Problem& problem) {
     std::uint64_t hash = problem.b.column_stride;  // a square layer's forward and backward products differ only in this
-    for (const int size : {problem.m, problem.n, problem.k}) hash = (hash + size) * 0x9e3779b97f4a7c15;
+    for (const int size : {problem.m, problem.n, problem.k, problem.terms[0].k})
+      hash = (hash + size) * 0x9e3779b97f4a7c15;
     return hash >> (64 - kSlotBits);
   }
 

@@ -48,6 +48,10 @@ class CostModel {
         operand_bytes(problem.a, problem.a_extent()) + (epilogue.accumulators * weight_bytes(problem));
     bytes_ = (problem.k_segments() * operands) +
              ((1.0 + epilogue.extra_tiles) * problem.batch * problem.m * problem.n * size_of(epilogue.results));
+    for (const Term& term : problem.terms) {
+      bytes_ += operand_bytes(term.a, {problem.batch, problem.m, term.k}) +
+                (epilogue.accumulators * operand_bytes(term.b, {problem.batch, problem.n, term.k}));
+    }
   }
 
   // One more kernel, which only moves `bytes`.

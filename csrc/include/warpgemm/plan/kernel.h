@@ -41,6 +41,7 @@ struct Kernel {
   bool can_split_in_cluster, can_split_in_workspace, sums_rows;
 
   bool has_limits = false;      // it serves the problems that have limits, and no others
+  bool takes_terms = false;     // and a stack of weights, which are never copied for it
   bool swaps_operands = false;  // so that tile_n runs along the instruction's M
 
   // Unless these are zero, its tile_m can be any multiple of `row_step` from `fewest_rows` on, in any cluster.
@@ -81,6 +82,7 @@ struct EpilogueSummary {
     EpilogueSummary summary{.name = Epilogue::kName, .results = results, .accumulators = Epilogue::kAccumulators};
     int tiles = 0;
     Epilogue::Operands::for_each(epilogue, [&](const auto& operand) { tiles += operand.kIsTile && operand ? 1 : 0; });
+    if constexpr (requires { epilogue.whole_tiles(); }) tiles = epilogue.whole_tiles();
     summary.extra_tiles = tiles > 1 ? tiles - 1 : 0;
     summary.activation = epilogue::activation_of(epilogue);
     summary.can_use_tma = epilogue::can_use_tma(epilogue, output, results);

@@ -106,6 +106,24 @@ struct Access {
   }
 };
 
+// Whether it can read the problem's further terms and stacked weights where they lie.
+inline bool reads_terms_and_stack(const Kernel& kernel, const Problem& problem) {
+  if (!problem.has_terms_or_stack()) return true;
+  const auto is_readable = [&](const Matrix& operand, int rows, int k, Major major) {
+    return !operand || vector_major(operand, {problem.batch, rows, k}) == major;
+  };
+  bool reads = kernel.takes_terms && problem.k > 0;
+  for (const Term& term : problem.terms) {
+    reads = reads && is_readable(term.a, problem.m, term.k, kernel.major_a) &&
+            is_readable(term.b, problem.n, term.k, kernel.major_b) &&
+            is_readable(term.b2, problem.n, term.k, kernel.major_b);
+  }
+  if (!problem.stack) return reads;
+  for (const Matrix& weight : {problem.b, problem.stack.below[0], problem.stack.below[1]})
+    reads = reads && is_readable(weight, problem.n, problem.k, kernel.major_b);
+  return reads;
+}
+
 // Lower is better. The newest instructions that the GPU has win whatever the size, so that a model's precision and
 // kernel family do not change with its batch; the estimate chooses only among those. From Sm80 they compete, unless the
 // request is for batch invariance: kernels with one instruction add each sum's terms in one order.
@@ -131,8 +149,8 @@ inline int rank(const Kernel& kernel, const Problem& problem, const Device& devi
 template <class Use>
 void each_split(const Kernel& kernel, const Problem& problem, const EpilogueSummary& epilogue, const Device& device,
                 const Request& request, Use use) {
-  const bool can_use_workspace =
-      kernel.can_split_in_workspace && problem.batch == 1 && !problem.a2 && problem.a.type != DataType::Int8;
+  const bool can_use_workspace = kernel.can_split_in_workspace && problem.batch == 1 && !problem.a2 &&
+                                 !problem.has_terms_or_stack() && problem.a.type != DataType::Int8;
   if (const std::optional<SplitK> asked = request.split_k) {
     if ((asked->cluster == 1 || kernel.can_split_in_cluster) && (asked->workspace == 1 || can_use_workspace))
       use(*asked);
@@ -172,7 +190,7 @@ bool each_plan(const Problem& problem, const EpilogueSummary& epilogue, const Ma
     if (kernel.has_limits != problem.has_limits()) continue;
     if (kernel.is_lean && !(epilogue.can_use_tma && contains(kernel.activations, epilogue.activation))) continue;
     if (!access[0].suits(kernel, kernel.major_a) || !access[1].suits(kernel, kernel.major_b)) continue;
-    if (!satisfies(kernel, request, device)) continue;
+    if (!reads_terms_and_stack(kernel, problem) || !satisfies(kernel, request, device)) continue;
     if (!can_run(kernel, device, loaded)) {
       lacks_build = lacks_build || can_run(kernel, device, Target{.capability = device.capability, .is_ptx = false});
       continue;

@@ -23,7 +23,7 @@ struct Rates {
   double unpacking_int4 = 102;
   double fp8_promotion = 0.0179;  // or for each column of fp8's partial results
   double zero_line = 4.3;         // for TMA to fill in a line past the edge
-  double partial_sector = 16.9;   // or to read an MN-major line that is shorter than a sector
+  double partial_sector = 11.0;   // or to read an MN-major line that is shorter than a sector
   double tile = 1120;             // for each tile's epilogue
   double stored = 0.0966;         // for each accumulator element of a tile
   double activated = 0.143;       // for each output

@@ -58,6 +58,7 @@ class StagedIo : public WarpIo<Element, AnyEpilogue, Iterator, Team::kTransposes
       constexpr int kSubtilesInColumn = Iterator::kIterations * Fragment::kColumns / Iterator::kColumns;
       subtiles = ceil_div(columns, Fragment::kColumns) * kSubtilesInColumn;
       whole_subtiles = columns / Fragment::kColumns * kSubtilesInColumn;
+      const int all_columns = output.columns;
       cudaError_t error = cudaSuccess;
       const auto encode_map = [&](int index, const Matrix& matrix, int rows) {
         if (error == cudaSuccess)
@@ -68,6 +69,8 @@ class StagedIo : public WarpIo<Element, AnyEpilogue, Iterator, Team::kTransposes
           if (!operand) return;
           int& first = Operand::kKind == OperandKind::TileInput ? first_input : first_output;
           if (first < 0 && first_output < 0) first = kMap<Operand>;
+          output.columns = all_columns;
+          if constexpr (requires { operand.columns; }) output.columns = operand.columns;
           encode_map(kMap<Operand>, operand, Team::kBoxRows);
           if (Iterator::kHasRuntimeColumns && Operand::kKind == OperandKind::TileOutput && whole_subtiles < subtiles)
             encode_map(kMap<Operand> + kOutputs, operand, columns % Fragment::kColumns);
@@ -136,10 +139,12 @@ class StagedIo : public WarpIo<Element, AnyEpilogue, Iterator, Team::kTransposes
   }
 
   template <class Operand>
-  WARPGEMM_DEVICE void write(const Operand& /*operand*/, int index, const Fragment& fragment) {
+  WARPGEMM_DEVICE void write(const Operand& operand, int index, const Fragment& fragment) {
+    int first_column = 0;
+    if constexpr (requires { operand.first_column; }) first_column = operand.first_column;
     const bool is_narrow = Iterator::kHasRuntimeColumns && index >= params_.whole_subtiles;
     stores_.store(fragment, params_.maps[kMap<Operand> + (is_narrow ? kOutputs : 0)],
-                  Iterator::position(origin_, index));
+                  Iterator::position(origin_, index).moved(0, -first_column));
   }
 
   // Must be called before the block exits.

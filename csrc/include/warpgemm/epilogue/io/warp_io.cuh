@@ -30,6 +30,8 @@ class WarpIo {
 
   WARPGEMM_DEVICE WarpIo(const Extent& output, Position warp_origin) : output_(output), origin_(warp_origin) {}
 
+  WARPGEMM_DEVICE Position origin() const { return origin_; }
+
   WARPGEMM_DEVICE bool is_inside(int index) const {
     return Iterator::position(origin_, index).column < output_.columns;
   }

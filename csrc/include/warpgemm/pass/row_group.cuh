@@ -1,0 +1,64 @@
+// The threads that share a row, in a kernel that holds its rows in registers.
+#pragma once
+
+#include <bit>
+
+#include "warpgemm/arch/control.cuh"
+
+namespace warpgemm::pass {
+
+// The fewest threads, from `needed` on, that are a part of a warp for shuffles or else whole warps.
+inline int row_group_size(int needed) {
+  return needed <= kWarpSize ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(needed)))
+                             : round_up(needed, kWarpSize);
+}
+
+// Gives each of `lanes` adjacent lanes their sum. The whole warp must call it.
+WARPGEMM_DEVICE float sum_over_lanes(float value, int lanes) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance < lanes) value += __shfl_xor_sync(~0U, value, distance);
+  }
+  return value;
+}
+
+// A block is cut into groups of `size` threads. Any threads that are left over have no row.
+template <int Threads>
+class RowGroup {
+  static constexpr int kWarps = Threads / kWarpSize;
+
+ public:
+  static constexpr int kSharedBytes = 2 * kWarps * sizeof(float2);
+
+  WARPGEMM_DEVICE RowGroup(int size, char* shared)
+      : size_(size), index_(static_cast<int>(threadIdx.x) / size), warp_sums_(reinterpret_cast<float2*>(shared)) {}
+
+  WARPGEMM_DEVICE int size() const { return size_; }
+  WARPGEMM_DEVICE int count() const { return Threads / size_; }
+  WARPGEMM_DEVICE int index() const { return index_; }
+  WARPGEMM_DEVICE int thread() const { return static_cast<int>(threadIdx.x) - index_ * size_; }
+  WARPGEMM_DEVICE bool is_whole() const { return (index_ + 1) * size_ <= Threads; }
+
+  // Two sums over the group, in an order that depends only on its size. The whole block must call it.
+  WARPGEMM_DEVICE float2 sum(float first, float second) {
+    const float2 own{sum_over_lanes(first, size_), sum_over_lanes(second, size_)};
+    if (size_ <= kWarpSize) return own;
+    // Calls alternate between two tables, so a warp that runs ahead cannot overwrite what another still reads.
+    table_ ^= kWarps;
+    if (arch::lane_id() == 0) warp_sums_[table_ + threadIdx.x / kWarpSize] = own;
+    __syncthreads();
+    float2 total{};
+    const int warps = size_ / kWarpSize;
+    for (int warp = index_ * warps; warp < min((index_ + 1) * warps, kWarps); ++warp) {
+      total.x += warp_sums_[table_ + warp].x;
+      total.y += warp_sums_[table_ + warp].y;
+    }
+    return total;
+  }
+
+ private:
+  int size_, index_, table_ = 0;
+  float2* warp_sums_;
+};
+
+}  // namespace warpgemm::pass

@@ -1,0 +1,1 @@
+"""Low-rank adapters, as peft holds them, inside our products."""
