@@ -13,8 +13,8 @@ from warpgemm._convert.fusion.methods import Method
 from warpgemm._convert.fusion.programs import fused_methods
 from warpgemm._convert.subclasses import original_class, own_class, replacement, subclass
 from warpgemm._linear.functional import is_exporting_to_onnx, linear
+from warpgemm._linear.layers import is_conv1d
 from warpgemm._loss.models import deferring_logits, fuses_loss
-from warpgemm._mlp.layers import is_conv1d
 from warpgemm._runtime import modes
 from warpgemm._runtime.parity import costs_speed
 

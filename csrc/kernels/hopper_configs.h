@@ -65,6 +65,10 @@ struct Cooperative128x256Cluster2 : Cooperative<Shape<128, 256>, 4, 64, 2, Shape
 struct PingPong128x192Cluster2 : PingPong<Shape<128, 192>, 5, 32, 3, Shape<2, 1>> {};
 struct PingPong128x128         : PingPong<Shape<128, 128>, 6, 64, 2> {};
 
+// For many waves, where a tile must have 128 columns: it holds whole heads of attention.
+struct Cooperative256x128Cluster2 : Cooperative<Shape<256, 128>, 4, 64, 2, Shape<1, 2>> {};
+struct PingPong128x128Cluster2    : PingPong   <Shape<128, 128>, 6, 64, 2, Shape<2, 1>> {};
+
 // For one wave, which one of these widths will fill. Without a cluster a kernel starts sooner, and can split K.
 struct Cooperative192x192 : Cooperative<Shape<192, 192>,  4, 32, 2> {};
 struct Cooperative192x96  : Cooperative<Shape<192,  96>,  5, 32, 3> {};
@@ -91,11 +95,6 @@ struct Backward128x128     : PingPong<Shape<128, 128>, 5, 64, 4> {};
 
 // The loss's epilogues are long, and their vectors take shared memory from the staging buffers.
 struct Logits128x192 : PingPong<Shape<128, 192>, 5, 32, 2, Shape<2, 1>> {};
-
-// The queries', keys' and values' epilogue needs whole heads in a tile, so these all have 128 columns.
-struct Heads256x128Cluster2 : Cooperative<Shape<256, 128>,    4, 64, 2, Shape<1, 2>> {};
-struct Heads128x128Cluster2 : PingPong   <Shape<128, 128>,    6, 64, 2, Shape<2, 1>> {};
-struct Heads16x128          : Cooperative<Shape< 16, 128, 2>, 3, 64, 2> {};
 
 // A packed weight's rows are wgmma's 64, so here it is N that divides among the warpgroups, and M that can be 16.
 // Clusters of four read the least from L2, but leave some SMs idle: they win where that costs no further wave.

@@ -7,8 +7,8 @@
 namespace warpgemm::kernels {
 
 WARPGEMM_FAMILY(attention_inputs, fp16, bf16) {
-  add_hopper<Half, kK, kK, epilogue::Qkv, Lean<Heads256x128Cluster2>, Lean<Heads128x128Cluster2>, Lean<PingPong128x128>,
-             Lean<Cooperative64x128>, Lean<Heads16x128>>(table);
+  add_hopper<Half, kK, kK, epilogue::Qkv, Lean<Cooperative256x128Cluster2>, Lean<PingPong128x128Cluster2>,
+             Lean<Cooperative64x128>>(table);
 }
 
 }  // namespace warpgemm::kernels

@@ -18,9 +18,9 @@ from warpgemm._convert.packing import orient_adapter, pack, packed_weights, pack
 from warpgemm._convert.subclasses import original_class, without
 from warpgemm._convert.wrappers import autocasts_of, execution_device, set_class
 from warpgemm._converted import block_class, conv1d_class, language_model_class, methods_of
+from warpgemm._linear.layers import base_of, is_conv1d
 from warpgemm._linear.modules import FusedLinear, Linear
 from warpgemm._loss import models
-from warpgemm._mlp.layers import base_of, is_conv1d
 from warpgemm._packed.modules import PackedLinear
 from warpgemm._runtime.parity import is_at_parity, product_dtype
 

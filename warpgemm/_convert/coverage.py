@@ -11,8 +11,8 @@ from warpgemm._convert.fusion.scans import Codes, codes_of, multiplies_matrices,
 from warpgemm._convert.subclasses import original_class, original_function
 from warpgemm._convert.wrappers import calls_its_classes_forward
 from warpgemm._linear.functional import has_subclass
+from warpgemm._linear.layers import is_conv1d, is_layer
 from warpgemm._linear.modules import FusedLinear, Linear
-from warpgemm._mlp.layers import is_conv1d, is_layer
 from warpgemm._packed.modules import PackedLinear
 
 # ruff: noqa: ANN401 - modules of other libraries

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from warpgemm._convert.subclasses import original_class, without
 from warpgemm._convert.wrappers import calls_its_classes_forward, set_class
-from warpgemm._mlp.layers import is_conv1d, weight_of
+from warpgemm._linear.layers import is_conv1d, weight_of
 from warpgemm._packed import quantization, sparsity
 from warpgemm._packed.modules import PackedLinear, QuantizedLinear, SparseLinear
 from warpgemm._packed.weight import PackedWeight

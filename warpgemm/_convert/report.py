@@ -19,18 +19,10 @@ from warpgemm._convert.report_text import Line, table
 from warpgemm._convert.wrappers import autocasts_of, calls_its_classes_forward, execution_device
 from warpgemm._converted import is_forced, methods_of
 from warpgemm._linear.functional import explain
+from warpgemm._linear.layers import base_of, has_adapters, has_global_hooks, is_conv1d, is_layer, is_plain, is_unhooked
 from warpgemm._linear.modules import FusedLinear, Linear
+from warpgemm._lora.layers import adapters_obstacle
 from warpgemm._loss import models
-from warpgemm._mlp.layers import (
-    adapters_obstacle,
-    base_of,
-    has_adapters,
-    has_global_hooks,
-    is_conv1d,
-    is_layer,
-    is_plain,
-    is_unhooked,
-)
 from warpgemm._mlp.modules import MLP, GatedMLP
 from warpgemm._packed.modules import PackedLinear, QuantizedLinear
 from warpgemm._runtime import modes

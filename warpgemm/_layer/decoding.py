@@ -1,4 +1,4 @@
-"""Shortens the two calls of a decoding step that transformers makes between our products: the cache's and attention's.
+"""Shortens the two calls that transformers makes between our products: the cache's and attention's.
 
 Each stands for a call in a fused program, and makes that very call unless it is to the function that it knows.
 """
@@ -6,6 +6,7 @@ Each stands for a call in a fused program, and makes that very call unless it is
 from typing import Any
 
 import torch
+import torch.nn.attention
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from warpgemm._layer.norms import is_ordinary
 # ruff: noqa: ANN401 - objects of another library
 
 _append_to_cache = torch.ops.warpgemm._append_to_cache.default
+_CUDNN = int(torch.nn.attention.SDPBackend.CUDNN_ATTENTION)  # the one fused backend that shares heads under a mask
 
 # Beside a mask, these keywords do not change what `sdpa_attention_forward` computes.
 _IDLE_KEYWORDS = frozenset(
@@ -58,32 +60,38 @@ def update_cache(cache: Any, keys: Any, values: Any, index: Any) -> Any:
         ):
             _append_to_cache(*tensors)
             return layer.keys, layer.values
+    if (
+        type(cache).__name__ == "DynamicCache" and is_ordinary(keys) and keys.shape[-2] > 1
+    ):  # `cat` copies transposed heads slowly
+        keys, values = keys.contiguous(), values.contiguous()
     return cache.update(keys, values, index)
 
 
-def _attends_to_shared_heads(function: Any, q: Any, k: Any, mask: Any, keywords: dict[str, Any]) -> bool:
-    """Whether it is one token's attention under a mask, for which transformers would copy each key for each query."""
+def _shares_heads_under_mask(function: Any, q: Any, k: Any, mask: Any, keywords: dict[str, Any]) -> bool:
+    """Whether transformers would copy each head of keys and values once for each query head that shares it."""
     return (
         isinstance(mask, Tensor)
         and not torch.compiler.is_compiling()
         and _is_named(function, "transformers.integrations.sdpa_attention", "sdpa_attention_forward")
-        and is_ordinary(q)
-        and q.shape[2] == 1
+        and all(map(is_ordinary, (q, k, mask)))
         and q.shape[1] > k.shape[1]
-        and mask.dim() == 4
-        and mask.shape[1:3] == (1, 1)
         and not keywords.get("dropout")
         and all(name in _IDLE_KEYWORDS or name in ("dropout", "scaling") for name in keywords)
     )
 
 
 def attend(function: Any, module: Any, q: Any, k: Any, v: Any, mask: Any, keywords: dict[str, Any]) -> Any:
-    """`function(module, q, k, v, mask, **keywords)`. The queries that share a key head become rows of one query."""
-    if not _attends_to_shared_heads(function, q, k, mask, keywords):
-        return function(module, q, k, v, mask, **keywords)
-    sequences, heads, _, head_dim = q.shape
-    rows = q.reshape(sequences, k.shape[1], -1, head_dim)
-    if mask.dtype == torch.bool:  # its logarithm is 0 or -inf: one kernel, where attention's own conversion takes three
-        mask = torch.log(mask, out=q.new_empty(mask.shape))
-    attended = F.scaled_dot_product_attention(rows, k, v, attn_mask=mask, scale=keywords.get("scaling"))
-    return attended.reshape(sequences, 1, heads, -1), None
+    """`function(module, q, k, v, mask, **keywords)`, without copies of the keys and values."""
+    if _shares_heads_under_mask(function, q, k, mask, keywords):
+        (sequences, heads, tokens, head_dim), scale = q.shape, keywords.get("scaling")
+        if tokens == 1 and mask.dtype == torch.bool and not torch._C._are_functorch_transforms_active():
+            mask = torch.log(mask, out=q.new_empty(mask.shape))  # 0 or -inf in one kernel; attention would take three
+        if q.is_cuda and torch._fused_sdp_choice(q, k, v, mask, scale=scale, enable_gqa=True) == _CUDNN:
+            attended = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+            return attended.transpose(1, 2).contiguous(), None
+        if tokens == 1 and mask.shape[1:-1] == (1, 1):  # the queries that share a head become rows of one query
+            attended = F.scaled_dot_product_attention(
+                q.reshape(sequences, -1, heads // k.shape[1], head_dim), k, v, mask, scale=scale
+            )
+            return attended.reshape(sequences, 1, heads, -1), None
+    return function(module, q, k, v, mask, **keywords)

@@ -30,8 +30,8 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """Returns the RMSNorm of `x + residual` over its last dimension, and that sum, in one kernel.
 
-    Without a residual, the second result holds `x`. Use it for the residual connection that goes round the norm, and the
-    backward pass adds the two gradients in the norm's own kernel.
+    Without a residual, the second result holds `x`. Use it for the residual connection that goes round the norm, and
+    the backward pass adds the two gradients in the norm's own kernel.
 
     Args:
         x: `[..., features]`, of real floats.

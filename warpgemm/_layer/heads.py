@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from warpgemm._layer.norms import NormFormula, is_ordinary
 from warpgemm._linear.functional import has_subclass
+from warpgemm._linear.layers import Operands, has_adapters, operands_of
 from warpgemm._lora import products as lora
-from warpgemm._mlp.layers import Operands, adapted_layers, has_adapters, operands_of
+from warpgemm._lora.layers import adapted_layers
 from warpgemm._runtime import modes
 from warpgemm._runtime.parity import is_autocasting, product_dtype
 
@@ -167,7 +168,7 @@ def project_heads(
 ) -> tuple[Tensor, ...] | str:
     """The queries, keys and values; or why the original code must run.
 
-    `shapes` are those of the code's three views. `angles` are cos, sin and the rotated columns, unless that is all of them.
+    `shapes` are those of the code's three views. `angles` are cos, sin and the rotated columns, unless all are.
     """
     if not is_ordinary(x) or not x.is_floating_point():
         return "its input is not a plain tensor of real floats"

@@ -35,7 +35,8 @@ class NormFormula:
 
 def is_ordinary(value: Any) -> bool:
     """Whether it is a tensor that our ops take."""
-    return isinstance(value, Tensor) and not (has_subclass(value) or value.is_nested) and value.layout == torch.strided
+    is_plain = type(value) is Tensor or (isinstance(value, Tensor) and not has_subclass(value))
+    return is_plain and value.layout == torch.strided and not value.is_nested
 
 
 def _is_row_major(x: Tensor) -> bool:

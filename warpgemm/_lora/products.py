@@ -43,7 +43,7 @@ class AdaptedLayer(NamedTuple):
 
 
 class _Stack(NamedTuple):
-    """The adapters of layers that share an input. With dropout, each has an input of its own, so `narrow` replaces `a`."""
+    """The adapters of layers that share an input. Dropout gives each its own, so then `narrow` replaces `a`."""
 
     narrow: Maybe
     a: Maybe

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from warpgemm._convert.subclasses import Run
 from warpgemm._linear.functional import has_subclass
+from warpgemm._linear.layers import is_plain
 from warpgemm._linear.modules import Linear
 from warpgemm._loss.deferred import OutputLayerCall
-from warpgemm._mlp.layers import is_plain
 
 # ruff: noqa: ANN401 - modules of other libraries
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from warpgemm._linear.activations import Activation, activation_name
 from warpgemm._linear.functional import activate
+from warpgemm._linear.layers import has_global_hooks, is_plain
 from warpgemm._linear.modules import Linear
-from warpgemm._mlp.layers import feed_forward, has_global_hooks, is_plain
+from warpgemm._mlp.layers import feed_forward
 from warpgemm._packed.modules import PackedLinear
 from warpgemm._runtime import modes
 

@@ -29,12 +29,17 @@ def _capability(index: int) -> tuple[int, int]:
 
 def is_autocasting(weight: torch.Tensor) -> bool:
     """On the weight's device."""
-    kind = weight.device.type
-    return kind != "meta" and torch.is_autocast_enabled(kind)
+    return (
+        torch._C._is_any_autocast_enabled()
+        and (kind := weight.device.type) != "meta"
+        and torch.is_autocast_enabled(kind)
+    )
 
 
 def product_dtype(weight: torch.Tensor, device: torch.device | None = None) -> torch.dtype:
     """The dtype in which a layer with this weight multiplies, on the weight's device or on the given one."""
+    if not torch._C._is_any_autocast_enabled():
+        return weight.dtype
     kind, dtype = (device or weight.device).type, weight.dtype
     if kind != "meta" and dtype != torch.float64 and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)

@@ -11,6 +11,7 @@
 #include "ops/mlp/gated.h"
 #include "ops/mlp/gemm_pair.h"
 #include "ops/mlp/hidden_backward.h"
+#include "ops/norm/saved_input.h"
 
 namespace warpgemm::ops {
 
@@ -47,8 +48,9 @@ struct Expand : Function<Expand> {
 
     const Tensor& up = call.up.b;
     const bool trains_weight = gate.requires_grad() || (up.defined() && up.requires_grad());
+    const SavedInput input = SavedInput::of(x, trains_weight, *context);
     context->save_for_backward(
-        {trains_weight ? x : Tensor(), x.requires_grad() ? gate : Tensor(), x.requires_grad() ? up : Tensor()});
+        {input.x, x.requires_grad() ? gate : Tensor(), x.requires_grad() ? up : Tensor(), input.weight});
     context->set_materialize_grads(false);
     save_presence(call.tensors(), *context);
     ProductGradients::save(call.gate, *context);
@@ -79,11 +81,11 @@ struct Expand : Function<Expand> {
           is_gated ? dispatch<GemmPair>(GemmPair{.first = call, .second = up.call_for_a(grad_outputs[1], saved[2])})
                    : dispatch<Gemm>(call);
     }
+    const Tensor x = SavedInput{.x = saved[0], .weight = saved[3]}.restored(*context);
     std::tie(gradients[kGate], gradients[kGateBias]) =
-        gate.of_b_and_bias(grad_outputs[0], saved[0], wanted(kGate), wanted(kGateBias));
+        gate.of_b_and_bias(grad_outputs[0], x, wanted(kGate), wanted(kGateBias));
     if (is_gated) {
-      std::tie(gradients[kUp], gradients[kUpBias]) =
-          up.of_b_and_bias(grad_outputs[1], saved[0], wanted(kUp), wanted(kUpBias));
+      std::tie(gradients[kUp], gradients[kUpBias]) = up.of_b_and_bias(grad_outputs[1], x, wanted(kUp), wanted(kUpBias));
     }
     return gradients;
   }

@@ -208,6 +208,8 @@ struct NormFunction : Function<NormFunction> {
     context->saved_data["eps"] = call.formula.eps;
     context->saved_data["weight_offset"] = call.formula.weight_offset;
     context->saved_data["is_centered"] = call.formula.is_centered;
+    context->saved_data["can_repeat"] =  // for SavedInput
+        weight.defined() && !call.bias.defined() && !call.formula.is_centered && !has_saved_tensor_hooks();
     context->saved_data["parameter_dtype"] =
         code_of(has_one_dtype ? weight.scalar_type() : reference::accumulator_dtype(x.scalar_type()));
     return {y, sum};

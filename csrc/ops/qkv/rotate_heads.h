@@ -62,11 +62,10 @@ class RotationPass {
             .rotated_columns = rotation_.cos.defined() ? static_cast<int>(rotation_.cos.size(-1)) : 0,
             .is_interleaved = rotation_.is_interleaved,
             .is_backward = is_backward};
-    // With norms, the backward pass has no more blocks than run at once, since each leaves a row to add up.
+    // There are no more blocks than run at once, two on each SM.
     constexpr std::int64_t kBlockElements = 8192;
     const std::int64_t all = like[0].numel() + like[1].numel();
-    const std::int64_t most =
-        std::int64_t{gpu.machine().device.sm_count} * (is_backward && rotation_.has_norms() ? 2 : 1024);
+    const std::int64_t most = std::int64_t{2} * gpu.machine().device.sm_count;
     const std::int64_t share = std::max(kBlockElements, ceil_div(all, std::max<std::int64_t>(most - 2, 1)));
     for (std::size_t i = 0; i < 2; ++i) {
       outputs.at(i) = gpu.allocate(like.at(i).sizes(), dtype);

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "ops/linear/gradients.h"
+#include "ops/norm/saved_input.h"
 #include "ops/qkv/qkv.h"
 
 namespace warpgemm::ops {
@@ -32,7 +33,8 @@ struct Project : Function<Project> {
     *rotated = {q, k};
     const bool trains_weight = q_weight.requires_grad() || k_weight.requires_grad() || v_weight.requires_grad();
     const auto for_x = [&](const Tensor& weight) { return x.requires_grad() ? weight : Tensor(); };
-    context->save_for_backward({trains_weight ? x : Tensor(), for_x(q_weight), for_x(k_weight), for_x(v_weight)});
+    const SavedInput input = SavedInput::of(x, trains_weight, *context);
+    context->save_for_backward({input.x, for_x(q_weight), for_x(k_weight), for_x(v_weight), input.weight});
     context->set_materialize_grads(false);
     save_presence(call.tensors(), *context);
     for (std::size_t i = 0; i < kKeys.size(); ++i) ProductGradients::save(call.layers.at(i), *context, kKeys.at(i));
@@ -45,6 +47,7 @@ struct Project : Function<Project> {
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
     const variable_list saved = context->get_saved_variables();
     variable_list gradients(kInputs);
+    const Tensor x = SavedInput{.x = saved.front(), .weight = saved.back()}.restored(*context);
     GemmTerms of_x;
     std::size_t terms = 0;
     for (unsigned i = 0; i < kKeys.size(); ++i) {
@@ -57,7 +60,7 @@ struct Project : Function<Project> {
         ++terms;
       }
       std::tie(gradients[kWeights + i], gradients[kBiases + i]) =
-          layer.of_b_and_bias(gradient, saved[kX], is_wanted(*context, kWeights + i), is_wanted(*context, kBiases + i));
+          layer.of_b_and_bias(gradient, x, is_wanted(*context, kWeights + i), is_wanted(*context, kBiases + i));
     }
     if (terms > 0) gradients[kX] = std::get<0>(dispatch<GemmTerms>(of_x));
     return gradients;

@@ -31,7 +31,8 @@ def _mark_reshaped(graph: fx.Graph) -> None:
     reshaped = set()
     for node in graph.nodes:
         op = getattr(torch.ops.aten, f"{operation(node)}_", None) if is_in_place(node) else None
-        if op is not None and any(torch.Tag.inplace_view in getattr(op, name).tags for name in op.overloads()):
+        overloads = op.overloads() if isinstance(op, torch._ops.OpOverloadPacket) else ()  # `__eq__` is the module's own
+        if any(torch.Tag.inplace_view in getattr(op, name).tags for name in overloads):
             reshaped.add(id(example(node.args[0])))
     for node in graph.nodes:
         node.meta["warpgemm_is_reshaped"] = example(node) is not None and id(example(node)) in reshaped
@@ -112,19 +113,25 @@ def _absorb_bias(node: fx.Node) -> None:
         _absorb(node, total, x, weight, bias)
 
 
-def _fold_pi(graph: fx.Graph) -> None:
-    """Under `dynamic=True` even `math.pi` is a symbol, and would hide GELU's formula. `float` adds its guard."""
+def _takes_eps(node: fx.Node) -> bool:
+    adds_to_mean = operation(node) == "add" and any(operation(one) == "mean" for one in node.all_input_nodes)
+    return adds_to_mean or operation(node) in ("layer_norm", "rms_norm")
+
+
+def _fold_constants(graph: fx.Graph) -> None:
+    """Under `dynamic=True` even `math.pi` and eps are symbols, and would hide formulas. `float` adds their guards."""
     for node in list(graph.nodes):
         value = node.meta.get("example_value")
         is_computed = node.op in ("call_function", "call_method") and isinstance(value, torch.SymFloat)
-        if is_computed and value.node.hint is not None and (value.node.hint == math.pi or not node.all_input_nodes):
+        if is_computed and value.node.hint is not None:
             for user in list(node.users):
-                user.args = tuple(float(value) if argument is node else argument for argument in user.args)
+                if value.node.hint == math.pi or not node.all_input_nodes or _takes_eps(user):
+                    user.args = tuple(float(value) if argument is node else argument for argument in user.args)
 
 
 def mark_layers(graph: fx.Graph) -> None:
     """In place, where our ops would be no slower."""
-    _fold_pi(graph)
+    _fold_constants(graph)
     _mark_reshaped(graph)
     for node in list(graph.nodes):
         found = _operands(node)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from warpgemm._convert.subclasses import original_function, own_class
-from warpgemm._mlp.layers import is_plain, is_unhooked
+from warpgemm._linear.layers import is_plain, is_unhooked
 
 Path = tuple[str, ...]  # of attributes, from the module
 Test = Callable[[Any, Any], bool]  # of an attribute's value, and what was expected
@@ -59,9 +59,11 @@ def lacks_key(value: Mapping[str, nn.Module], expected: str) -> bool:
 def is_followed(value: Any, expected: tuple[Any, types.FunctionType]) -> bool:
     """A module whose `forward` was followed, and so is not called."""
     kind, forward = expected
-    if kind.forward is not forward or own_class(value) is not kind:
+    if type(value) is not kind and (
+        own_class(value) is not kind or original_function(type(value).forward) is not forward
+    ):
         return False
-    return (type(value) is kind or original_function(type(value).forward) is forward) and is_unhooked(value)
+    return kind.forward is forward and is_unhooked(value)
 
 
 def is_fusable(value: Any, expected: None) -> bool:
@@ -76,31 +78,33 @@ class Guard(NamedTuple):
     name: str
     test: Test
     expected: Any
+    table: str  # of a module's, in which to look first: `getattr` takes a microsecond to get there
 
 
-def in_order(found: Mapping[Path, tuple[Test, Any]]) -> tuple[Guard, ...]:
-    """`found` has each owner before its attributes."""
+def in_order(found: Mapping[Path, tuple[Test, Any]], objects: Mapping[Path, Any]) -> tuple[Guard, ...]:
+    """`found` has each owner before its attributes. `objects` has the owners as they are now."""
+
+    def table(owner: Any, name: str) -> str:
+        tables = ("_modules", "_parameters") if isinstance(owner, nn.Module) else ()
+        return next((table for table in tables if getattr(owner, table).get(name) is not None), "")
+
     numbers = {path: number for number, path in enumerate([(), *found])}
-    return tuple(Guard(numbers[path[:-1]], path[-1], *guard) for path, guard in found.items())
+    return tuple(
+        Guard(numbers[path[:-1]], path[-1], *guard, table(objects[path[:-1]], path[-1]))
+        for path, guard in found.items()
+    )
 
 
 MISSING = Ellipsis  # the value of an attribute that does not exist
 
 
-def member(owner: Any, name: str) -> Any:
-    """`getattr`, which takes a microsecond for a module's child or parameter, since its first attempt fails."""
-    if isinstance(owner, nn.Module):
-        found = owner._modules.get(name)
-        if found is not None or (found := owner._parameters.get(name)) is not None:
-            return found
-    return getattr(owner, name, MISSING)
-
-
 def first_failed(module: nn.Module, guards: tuple[Guard, ...]) -> int | None:
     """The index of the first guard that no longer holds."""
     values: list[Any] = [module]
-    for owner, name, test, expected in guards:
-        value = member(values[owner], name)
+    for owner, name, test, expected, table in guards:
+        value = getattr(values[owner], table).get(name) if table else None
+        if value is None:
+            value = getattr(values[owner], name, MISSING)
         if not test(value, expected):
             return len(values) - 1
         values.append(value)

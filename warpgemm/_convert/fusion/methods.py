@@ -15,7 +15,7 @@ from warpgemm._convert.fusion.recording import AssumptionError
 from warpgemm._convert.fusion.signatures import Signature
 from warpgemm._convert.fusion.steps import refusals
 from warpgemm._linear.functional import has_subclass, is_exporting_to_onnx
-from warpgemm._mlp.layers import base_of, has_global_hooks
+from warpgemm._linear.layers import base_of, has_global_hooks
 from warpgemm._runtime import modes
 from warpgemm._runtime.parity import costs_speed, is_autocasting
 from warpgemm._runtime.recomputation import has_memory_budget

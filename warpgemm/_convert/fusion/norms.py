@@ -1,7 +1,7 @@
 """Finds RMSNorm and LayerNorm in a graph by their values, however they are spelled.
 
-A norm is arithmetic and means over the last dimension, of one tensor and up to two vectors. None of that has a bump that
-could hide between the points at which it is evaluated.
+A norm is arithmetic and means over the last dimension, of one tensor and up to two vectors. None of that has a bump
+that could hide between the points at which it is evaluated.
 """
 
 import functools
@@ -83,8 +83,9 @@ def _recipe(operands: Sequence[Node], nodes: Sequence[Node]) -> Recipe:
 
 
 def _whole_norm(name: str, x: Tensor, normalized_shape: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """One of PyTorch's norms, at the probe's width."""
+    """One of PyTorch's norms, at the probe's width. Its result has x's dtype."""
     (_,) = normalized_shape
+    args, kwargs = map_aggregate((args, kwargs), lambda one: one.to(x.dtype) if isinstance(one, Tensor) else one)
     result: Tensor = getattr(F, name)(x, x.shape[-1:], *args, **kwargs)
     return result
 

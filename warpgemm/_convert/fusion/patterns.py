@@ -15,6 +15,7 @@ from warpgemm._convert.fusion.formulas import identify, is_elementwise, is_in_pl
 _PURE = (
     *("getattr", "getitem", "size", "Size", "item", "floordiv", "_assert", "_check"),
     *("chunk", "view", "reshape", "flatten", "unsqueeze", "transpose", "t", "numpy_T", "mT", "contiguous"),
+    *("split", "squeeze", "expand", "permute", "clamp", "sqrt"),
     *("cat", "stack", "repeat_interleave", "to", "float", "type_as", "mean", "rsqrt", "layer_norm", "rms_norm"),
 )
 

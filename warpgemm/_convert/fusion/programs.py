@@ -29,7 +29,8 @@ from warpgemm._convert.fusion.tracing import (
 )
 from warpgemm._convert.subclasses import original_class, own_class
 from warpgemm._layer import decoding
-from warpgemm._mlp.layers import feed_forward, feed_forward_adding, is_layer, is_unhooked
+from warpgemm._linear.layers import is_layer, is_unhooked
+from warpgemm._mlp.layers import feed_forward, feed_forward_adding
 
 # ruff: noqa: ANN401 - a method's arguments may be anything
 
@@ -85,15 +86,17 @@ class _ModuleRewriter(Rewriter):
         return _name_of(node)
 
     def note(self, step: Step, is_inner: bool) -> None:
-        self._note_scopes(step.nodes)
+        # A sum and a norm gain too little to be worth following a whole block for.
+        self._note_scopes(step.nodes, follows_children=bool(step.layers) or not any(map(is_root, step.nodes)))
         self.has_own_fusion |= not is_inner
         self.formulas.append(step.formula)
         self.layers += [module.meta["path"] for module in step.layers]
         self.norms |= {node.meta["scopes"][-1] for node in step.nodes if is_root(node) and node.meta["scopes"]}
 
-    def _note_scopes(self, nodes: Iterable[fx.Node]) -> None:
+    def _note_scopes(self, nodes: Iterable[fx.Node], follows_children: bool = True) -> None:
         scopes = [set(node.meta.get("scopes", ())) for node in nodes if not node.meta.get("is_metadata")]
-        self.crossed |= set.union(*scopes) - set.intersection(*scopes)
+        if follows_children:
+            self.crossed |= set.union(*scopes) - set.intersection(*scopes)
         self.has_own_fusion |= not set.intersection(*scopes)
 
     def emit(self, fusion: Fusion) -> fx.Node | None:
@@ -199,7 +202,7 @@ class _Search:
         needs_one_dtype = recording.assumes_one_dtype or rewriter.depends_on_autocast
         return Program(
             source=compiled.code,
-            guards=guards.in_order(trace.guards),
+            guards=guards.in_order(trace.guards, trace.objects),
             bindings=tuple(dict.fromkeys(trace.bindings)),
             formulas=tuple(rewriter.formulas),
             layers=tuple(rewriter.layers),
@@ -222,7 +225,7 @@ def _outline(module: nn.Module) -> tuple[Any, ...]:
 
 
 def _known_method(module: nn.Module, name: str, force: bool) -> Method | None:
-    """A search takes a quarter of a second for a transformer's layer. The guards say whether its result serves again."""
+    """A search takes a quarter of a second for a transformer's layer, so its result serves every one like it."""
     key = _outline(module), original_class(module), name, force
     if (known := _found.get(key)) is not None and known.serves(module):
         return known

@@ -4,7 +4,6 @@ A graph begins with a prologue, which reads only metadata and checks the assumpt
 that takes another branch leaves before anything has happened.
 """
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,8 +15,9 @@ from torch.fx.node import map_aggregate
 from warpgemm._convert.fusion.bytecode import UnfollowableError, is_literal
 from warpgemm._convert.fusion.formulas import is_elementwise, is_in_place, operation
 from warpgemm._convert.fusion.symbols import Value
+from warpgemm._linear.layers import has_adapters, weight_of
 from warpgemm._lora import products as lora
-from warpgemm._mlp.layers import adapted_layers, has_adapters, weight_of
+from warpgemm._lora.layers import adapted_layers
 
 # ruff: noqa: ANN401 - traced code passes anything
 
@@ -55,6 +55,10 @@ def unpack(value: Any, count: int) -> tuple[Any, ...]:
     if len(items) != count:
         raise ValueError(f"expected {count} values to unpack, but got {len(items)}")
     return items
+
+
+def _ends_in_one(shape: torch.Size) -> bool:
+    return len(shape) > 0 and shape[-1] == 1
 
 
 def _output_shape(shape: torch.Size, layer: nn.Module) -> torch.Size:
@@ -132,7 +136,7 @@ class Recording:
     def note_same_shape(self, result: Value, x: Value) -> None:
         """For a norm, whose vectors could widen only a last dimension of 1."""
         if (shape := self.look_up(x, "shape")).expression is not None:
-            self.assume(bool, self.record_metadata(operator.ne, shape[-1:], (1,)), (True,))
+            self.assume(_ends_in_one, shape, (False,))
             self._derived[result.node, "shape"], self._derived[result.node, "device"] = shape, self.look_up(x, "device")
 
     def note_change(self, keeps_shapes: bool = False) -> None:

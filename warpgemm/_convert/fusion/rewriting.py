@@ -58,7 +58,7 @@ class Rewriter(MlpRewriter):
     def _fuse_each(
         self, find: Callable[[], Iterable[Iterable[Step]]], then: Callable[[Step, list[Node]], bool]
     ) -> None:
-        """`find` gives the steps that could serve each place, best first. A replacement outdates all that it has found."""
+        """`find` gives the steps that could serve each place, best first. A replacement outdates them all."""
         while True:
             tried = ((step, steps.replace(step, self.is_layer)) for place in find() for step in place)
             step, results = next(((step, results) for step, results in tried if results), (None, None))

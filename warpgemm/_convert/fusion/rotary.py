@@ -1,7 +1,7 @@
 """Finds the rotary embedding in a graph: `x * cos + turned * sin`, on all of each head or on its first columns.
 
-The code that turns x only moves and negates its elements. So running it on a tensor of distinct numbers shows all that it
-does.
+The code that turns x only moves and negates its elements. So running it on a tensor of distinct numbers shows all
+that it does.
 """
 
 from collections.abc import Iterator, Sequence

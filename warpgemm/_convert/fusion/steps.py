@@ -47,7 +47,7 @@ def compile_graph(graph: fx.Graph) -> fx.GraphModule:
 
 
 def ancestors(ends: Collection[Node], stops: Callable[[Node], bool], most: int) -> list[Node] | None:
-    """`ends` and all that they are computed from, short of the nodes that `stops`, in order; None if that is too many."""
+    """`ends` and all that they are computed from, short of the nodes that `stops`, in order; None if too many."""
     found = list(ends)
     for node in found:  # grows as it goes
         found += [one for one in node.all_input_nodes if one not in found and not stops(one)]
@@ -86,7 +86,7 @@ def _with_fallback(step: Step, inputs: Sequence[Node]) -> Callable[..., Any]:
 
 
 def replace(step: Step, is_layer: Callable[[Node], bool]) -> list[Node] | None:
-    """Returns the nodes that now hold the outputs; or None, with the graph unchanged, if the step has no sound place."""
+    """The nodes that now hold the outputs; or None, with the graph unchanged, if the step has no sound place."""
     nodes, graph = step.nodes, step.outputs[0].graph
     made = [node for node in step.outputs if node in nodes]
     inputs = sorted({one for node in nodes for one in node.all_input_nodes} - nodes)

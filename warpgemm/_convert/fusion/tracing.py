@@ -26,7 +26,7 @@ from warpgemm._convert.fusion.scans import codes_of, stored_names
 from warpgemm._convert.fusion.signatures import REQUIRED, Signature
 from warpgemm._convert.fusion.symbols import Attribute, Global, Registry, Value
 from warpgemm._convert.subclasses import original_function, own_class
-from warpgemm._mlp.layers import is_layer, is_unhooked
+from warpgemm._linear.layers import is_layer, is_unhooked
 
 # ruff: noqa: ANN401 - traced code passes anything
 
@@ -113,7 +113,7 @@ class Trace:
         recording.call_unknown = self._call_unknown
         self._tests_for_none = False
         self._unknown_callees: list[Path] = []  # modules that have been called, and whose code may do anything
-        self._objects: dict[Path, Any] = {(): module}
+        self.objects: dict[Path, Any] = {(): module}
         self._symbols: dict[Path | int, Any] = {(): Attribute(self, ())}
         self._globals: dict[Any, Any] = {}  # by their ids, as their symbols are
         self._nodes: dict[Path, Value] = {(): recording.argument("module")}
@@ -138,12 +138,12 @@ class Trace:
         # Guards are checked before the method runs, so no module that it calls may change one meanwhile.
         if not any(node.target is call_module for node in self._recording.graph.nodes):
             return
-        modules = list(self._objects[()].modules())
-        kinds = {kind for one in (*modules, *self._objects.values()) for kind in type(one).__mro__}
+        modules = list(self.objects[()].modules())
+        kinds = {kind for one in (*modules, *self.objects.values()) for kind in type(one).__mro__}
         members = [member for kind in kinds if not _is_torchs(kind) for member in vars(kind).values()]
         hooks = [hook for one in modules for hook in (*one._forward_pre_hooks.values(), *one._forward_hooks.values())]
         stored = stored_names(codes_of([*members, *hooks], with_helpers=True)) - {"training"}
-        for path, value in self._objects.items():
+        for path, value in self.objects.items():
             if path and path[-1] in stored and not isinstance(value, (nn.Module, nn.Parameter)):
                 raise UnfollowableError(f"reads {'.'.join(path)}, which a module that it calls may change")
         if self._unknown_callees or hooks:
@@ -168,23 +168,23 @@ class Trace:
     def read(self, path: Path) -> Any:
         """What stands for an attribute."""
         if path not in self._symbols:
-            owner, name = self._objects[path[:-1]], path[-1]
+            owner, name = self.objects[path[:-1]], path[-1]
             member = inspect.getattr_static(type(owner), name, None)
             if isinstance(member, property) and not is_layer(owner):
                 return self._read_property(path, member)
             value = self._training if name == "training" and isinstance(owner, nn.Module) else getattr(owner, name)
             if isinstance(value, Tensor) and isinstance(owner, nn.Module):
                 self.guards.setdefault((*path[:-1], "_modules"), (guards.lacks_key, "parametrizations"))
-            self._objects[path] = value
+            self.objects[path] = value
             self.guards[path], self._symbols[path] = self._guard_and_symbol(path, value)
-        is_state = not isinstance(self._objects[path], (nn.Module, nn.Parameter))
+        is_state = not isinstance(self.objects[path], (nn.Module, nn.Parameter))
         if is_state and any(path[: len(callee)] == callee for callee in self._unknown_callees):
             raise UnfollowableError(f"reads {'.'.join(path)}, which a module that it calls may change")
         return self._symbols[path]
 
     def _read_property(self, path: Path, member: property) -> Any:
         """A guard would run it once more, and it may draw random numbers or iterate. So its code is followed."""
-        self.bindings.append(Binding(type(self._objects[path[:-1]]), path[-1], member))
+        self.bindings.append(Binding(type(self.objects[path[:-1]]), path[-1], member))
         try:
             return self._follow(member.fget, (self._symbols[path[:-1]],), {})
         except UnfollowableError as error:
@@ -192,9 +192,9 @@ class Trace:
 
     def has(self, path: Path) -> bool:
         """Whether that attribute exists."""
-        if inspect.getattr_static(type(self._objects[path[:-1]]), path[-1], None) is None:
-            self._objects[path] = self._objects.get(path, getattr(self._objects[path[:-1]], path[-1], guards.MISSING))
-            if self._objects[path] is guards.MISSING:
+        if inspect.getattr_static(type(self.objects[path[:-1]]), path[-1], None) is None:
+            self.objects[path] = self.objects.get(path, getattr(self.objects[path[:-1]], path[-1], guards.MISSING))
+            if self.objects[path] is guards.MISSING:
                 self.guards[path] = guards.is_same, guards.MISSING
                 return False
         self.read(path)
@@ -204,13 +204,11 @@ class Trace:
         """What `if` makes of a module or another object."""
         if self.has((*path, "__bool__")):
             raise UnfollowableError(f"branches on {'.'.join(path)}")
-        return (
-            bool(self.children(path)) if hasattr(self._objects[path], "__len__") else not self.has((*path, "__len__"))
-        )
+        return bool(self.children(path)) if hasattr(self.objects[path], "__len__") else not self.has((*path, "__len__"))
 
     def children(self, path: Path) -> list[Any]:
         """What a list of modules holds."""
-        container, kind = self._objects[path], type(self._objects[path])
+        container, kind = self.objects[path], type(self.objects[path])
         protocol = ("__iter__", "__len__", "__getitem__")
         if not any(
             all(getattr(kind, n, None) is getattr(k, n) for n in protocol) for k in (nn.Sequential, nn.ModuleList)
@@ -248,7 +246,7 @@ class Trace:
 
     def call_module(self, path: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A layer is a node of its own. Activations, and containers of layers, are followed."""
-        module = self._objects[path]
+        module = self.objects[path]
         if not isinstance(module, nn.Module) or not path:
             raise UnfollowableError(f"calls {'.'.join(path) or 'itself'}")
         if path not in self._called:
@@ -286,9 +284,9 @@ class Trace:
 
     def _value_at(self, path: Path) -> Value:
         if path not in self._nodes:
-            is_module = not isinstance(self._objects[path], Tensor)
+            is_module = not isinstance(self.objects[path], Tensor)
             self._nodes[path] = self._recording.member(self._value_at(path[:-1]), path[-1], is_module)
-            self._nodes[path].node.meta.update(path=path, is_vector=not is_module and self._objects[path].dim() == 1)
+            self._nodes[path].node.meta.update(path=path, is_vector=not is_module and self.objects[path].dim() == 1)
         return self._nodes[path]
 
     def _global(self, value: Any) -> Any:
@@ -296,7 +294,7 @@ class Trace:
         return self._symbols.setdefault(id(value), Global(self, value))
 
     def _guard_and_symbol(self, path: Path, value: Any) -> tuple[tuple[Test, Any], Any]:
-        owner = self._objects[path[:-1]]
+        owner = self.objects[path[:-1]]
         if type(value) is int and path[-1] == "layer_idx":  # read at each call, so that all the layers share a program
             return (guards.is_instance, int), self._recording.record_metadata(
                 getattr, self._value_at(path[:-1]), path[-1]
@@ -344,7 +342,7 @@ class Trace:
         return self._recording.record_metadata(len, value)
 
     def _follow_child(self, path: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        kind: Any = own_class(self._objects[path])
+        kind: Any = own_class(self.objects[path])
         outer = self._recording.scopes
         self._recording.scopes = (*outer, path)
         try:
@@ -353,9 +351,10 @@ class Trace:
         except UnfollowableError as error:
             raise UnfollowableChildError(path) from error
         self._recording.scopes = outer
-        if len(args) == 1 and all(isinstance(one, Value) for one in (args[0], result)):
-            if may_be_norm(self._objects[path]) and norm_between(args[0].node, result.node, is_vector):
-                self._recording.note_same_shape(result, args[0])
+        # Attention reads its input's shape, which must then be known when the call begins.
+        is_of_argument = len(args) == 1 and isinstance(args[0], Value) and args[0].node.op == "placeholder"
+        if is_of_argument and isinstance(result, Value) and norm_between(args[0].node, result.node, is_vector):
+            self._recording.note_same_shape(result, args[0])
         return result
 
     def _as_tested(self, name: str | None, value: Any, tested: Collection[str | None]) -> Any:

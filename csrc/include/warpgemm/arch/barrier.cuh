@@ -81,6 +81,11 @@ WARPGEMM_DEVICE void sync_threads(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(Threads) : "memory");
 }
 
+// For a number of threads that is known only at run time.
+WARPGEMM_DEVICE void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 template <int Threads>
 WARPGEMM_DEVICE void arrive_threads(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(Threads) : "memory");

@@ -20,7 +20,7 @@
 
 namespace warpgemm::epilogue {
 
-// Its vectors and tables have the results' type, and contiguous rows that start on a word. Their indices do not follow
+// Its vectors and tables have the results' type, and contiguous rows that start on vectors. Their indices do not follow
 // the output's, so they are read straight from global memory.
 struct Qkv : Defaults {
   static constexpr std::string_view kName = "qkv";
@@ -43,7 +43,7 @@ struct Qkv : Defaults {
   using Operands = OperandList<&Qkv::projected_q, &Qkv::projected_k, &Qkv::q, &Qkv::k, &Qkv::v>;
 
   // For the planner: the matrices of the output's shape that a tile of the queries moves.
-  [[nodiscard]] int whole_tiles() const { return 1 + (projected_q ? 1 : 0) + (cos ? 1 : 0); }
+  [[nodiscard]] int whole_tiles() const { return 1 + (projected_q ? 1 : 0); }
 
   static constexpr bool takes_heads_of(std::int64_t columns) {
     return columns == kTileColumns || columns == kTileColumns / 2;
@@ -80,6 +80,34 @@ struct Qkv : Defaults {
     const Result* first = static_cast<const Result*>(matrix.data) + offset;
     return ElementTraits<Result>::unpack(*reinterpret_cast<const std::uint32_t*>(first));
   }
+
+  // A thread's pair from each of four blocks of a table's row. Loads of a pair would take the L1 cache eight cycles
+  // each, one for each of the warp's rows, and wgmma leaves it few to spare. So each of a row's four lanes loads a
+  // whole block, and they transpose those.
+  static constexpr int kQuadColumns = 32;
+
+  template <class Result>
+  struct Pairs {
+    std::uint32_t words[4];
+
+    WARPGEMM_DEVICE Pairs(const Matrix& table, std::int64_t offset, int lane) {
+      const uint4 block =
+          *reinterpret_cast<const uint4*>(static_cast<const Result*>(table.data) + offset + lane % 4 * 8);
+      words[0] = block.x, words[1] = block.y, words[2] = block.z, words[3] = block.w;
+#pragma unroll
+      for (int bit = 1; bit <= 2; ++bit) {
+#pragma unroll
+        for (const int low : {0, 3 - bit}) {
+          const bool is_high = (lane & bit) != 0;
+          const std::uint32_t taken = __shfl_xor_sync(~0U, is_high ? words[low] : words[low + bit], bit);
+          words[low] = is_high ? taken : words[low];
+          words[low + bit] = is_high ? words[low + bit] : taken;
+        }
+      }
+    }
+
+    WARPGEMM_DEVICE float2 operator[](int block) const { return ElementTraits<Result>::unpack(words[block]); }
+  };
 
   // In a block of eight columns, a thread's values 0 and 1 are in one row, and 2 and 3 in another.
   template <class Result, class Fragment>
@@ -139,18 +167,20 @@ struct Qkv : Defaults {
       // Rows past the edge repeat the last one; their results are never stored.
       const unsigned row = min(first_row + Fragment::row(lane, value), sequences * tokens - 1);
       const unsigned sequence = row / tokens, token = row - sequence * tokens;
-      const std::int64_t own = sequence * cos.batch_stride + token * cos.row_stride + Fragment::column(lane, 0);
+      const std::int64_t start = sequence * cos.batch_stride + token * cos.row_stride;
 #pragma unroll
-      for (int column = 0; column < kHalf; column += 8) {
-        const float2 cos_first = load_pair<Result>(cos, own + column), sin_first = load_pair<Result>(sin, own + column);
-        const float2 cos_second = load_pair<Result>(cos, own + column + kHalf),
-                     sin_second = load_pair<Result>(sin, own + column + kHalf);
+      for (int column = 0; column < kHalf; column += kQuadColumns) {
+        const Pairs<Result> cos_first(cos, start + column, lane), cos_second(cos, start + column + kHalf, lane);
+        const Pairs<Result> sin_first(sin, start + column, lane), sin_second(sin, start + column + kHalf, lane);
 #pragma unroll
-        for (int head = 0; head < kTileColumns; head += HeadDim) {
-          float* first = fragment.values + (head + column) / 2 + value;
-          float* second = first + kHalf / 2;
-          turn(first[0], second[0], cos_first.x, sin_first.x, cos_second.x, sin_second.x);
-          turn(first[1], second[1], cos_first.y, sin_first.y, cos_second.y, sin_second.y);
+        for (int block = 0; block < kQuadColumns / 8; ++block) {
+#pragma unroll
+          for (int head = 0; head < kTileColumns; head += HeadDim) {
+            float* first = fragment.values + (head + column) / 2 + 4 * block + value;
+            float* second = first + kHalf / 2;
+            turn(first[0], second[0], cos_first[block].x, sin_first[block].x, cos_second[block].x, sin_second[block].x);
+            turn(first[1], second[1], cos_first[block].y, sin_first[block].y, cos_second[block].y, sin_second[block].y);
+          }
         }
       }
     }

@@ -46,14 +46,20 @@ struct RotateHeadsKernel {
 #pragma unroll
     for (float& factor : factors) factor += args.weight_offset;
 
+    const auto run_at = [&](unsigned first) {
+      const unsigned item = first + threadIdx.x / params.lanes, token = item / runs, sequence = token / args.tokens;
+      const int first_head = static_cast<int>(item - token * runs) * kHeadsAtOnce;
+      return Run{.at = {static_cast<int>(sequence), static_cast<int>(token - sequence * args.tokens), column},
+                 .first_head = first_head,
+                 .heads = item < items && column < args.head_dim ? part.heads - first_head : 0};
+    };
     // Every lane takes every turn of this loop, since the shuffles need whole warps.
+    Run next = run_at(block * groups);
 #pragma unroll 1
     for (unsigned first = block * groups; first < items; first += part.blocks * groups) {
-      const unsigned item = first + threadIdx.x / params.lanes, token = item / runs, sequence = token / args.tokens;
-      const Position at{static_cast<int>(sequence), static_cast<int>(token - sequence * args.tokens), column};
-      const int first_head = static_cast<int>(item - token * runs) * kHeadsAtOnce;
-      const int heads = item < items && column < args.head_dim ? part.heads - first_head : 0;
-      transform(params, part, at, first_head, heads, factors, of_weight);
+      const Run own = next;
+      next = run_at(first + part.blocks * groups);
+      transform(params, part, own, next, factors, of_weight);
     }
     if (IsBackward && args.partial_gradients)
       add_up_groups(params, of_weight, is_second, reinterpret_cast<float*>(shared));
@@ -61,6 +67,12 @@ struct RotateHeadsKernel {
 
  private:
   using Values = float[kVectorElements];
+
+  // A lane's share of one turn. It has no heads past the end, or outside a head's columns.
+  struct Run {
+    Position at;
+    int first_head, heads;
+  };
 
   // A lane's columns of one token's rotation.
   struct Angles {
@@ -96,9 +108,12 @@ struct RotateHeadsKernel {
     }
   };
 
-  static WARPGEMM_DEVICE void transform(const Params& params, const RotateHeads::Part& part, Position at,
-                                        int first_head, int heads, const Values& factors, Values& of_weight) {
+  // Meanwhile the `next` run keeps memory busy, on its way to L2.
+  static WARPGEMM_DEVICE void transform(const Params& params, const RotateHeads::Part& part, Run own, Run next,
+                                        const Values& factors, Values& of_weight) {
     const RotateHeads& args = params.args;
+    const Position at = own.at;
+    const int first_head = own.first_head, heads = own.heads;
     Vector<Element> inputs[kHeadsAtOnce], gradients[kHeadsAtOnce];
 #pragma unroll
     for (int h = 0; h < kHeadsAtOnce; ++h) {
@@ -106,6 +121,13 @@ struct RotateHeadsKernel {
           Vector<Element>::load_if(h < heads && part.input.first, address_in<Element>(part.input, at, first_head + h));
       if (IsBackward)
         gradients[h] = Vector<Element>::load_if(h < heads, address_in<Element>(part.grad_output, at, first_head + h));
+    }
+#pragma unroll
+    for (int h = 0; h < kHeadsAtOnce; ++h) {
+      if (h < next.heads && part.input.first)
+        arch::prefetch_to_l2(address_in<Element>(part.input, next.at, next.first_head + h));
+      if (h < next.heads && IsBackward)
+        arch::prefetch_to_l2(address_in<Element>(part.grad_output, next.at, next.first_head + h));
     }
     const Angles angles(args, at, heads > 0);
     const auto mean_product = [&](const Values& first, const Values& second) {

@@ -24,6 +24,15 @@ struct RowShare {
       to[v] = Vector<Element>::load_if(from && has(v), from.row_start<Element>(row) + column(v));
   }
 
+  // Of the row that is so many further on.
+  template <class Element>
+  WARPGEMM_DEVICE void prefetch(const Matrix& from, int rows) const {
+#pragma unroll
+    for (int v = 0; v < Vectors; ++v) {
+      if (from && has(v)) arch::prefetch_to_l2(from.row_start<Element>(row + rows) + column(v));
+    }
+  }
+
   template <class Element>
   WARPGEMM_DEVICE void store(const Vector<Element>& vector, const Matrix& to, int v) const {
     if (has(v)) vector.store_whole(to.row_start<Element>(row) + column(v));
@@ -196,6 +205,12 @@ struct NormBackwardKernel {
     share.load(stored_x, args.x);
     share.load(grad_y, args.grad_y);
     share.load(grad_sum, args.grad_sum);
+    // No registers are left for the next row, so it keeps memory busy on its way to L2.
+    if (const int step = static_cast<int>(gridDim.x) * group.count(); step < formula.rows - share.row) {
+      share.template prefetch<Input>(args.x, step);
+      share.template prefetch<Output>(args.grad_y, step);
+      share.template prefetch<Input>(args.grad_sum, step);
+    }
 
     float x[kVectors][kVectorElements], g[kVectors][kVectorElements], sum_x = 0, sum_g = 0;
 #pragma unroll

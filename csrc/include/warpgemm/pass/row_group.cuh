@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "warpgemm/arch/barrier.cuh"
 #include "warpgemm/arch/control.cuh"
 
 namespace warpgemm::pass {
@@ -39,17 +40,18 @@ class RowGroup {
   WARPGEMM_DEVICE int thread() const { return static_cast<int>(threadIdx.x) - index_ * size_; }
   WARPGEMM_DEVICE bool is_whole() const { return (index_ + 1) * size_ <= Threads; }
 
-  // Two sums over the group, in an order that depends only on its size. The whole block must call it.
+  // Two sums over the group, in an order that depends only on its size. The whole group must call it. Groups do not
+  // wait for each other, so that some load while others compute.
   WARPGEMM_DEVICE float2 sum(float first, float second) {
     const float2 own{sum_over_lanes(first, size_), sum_over_lanes(second, size_)};
-    if (size_ <= kWarpSize) return own;
+    if (size_ <= kWarpSize || !is_whole()) return own;
     // Calls alternate between two tables, so a warp that runs ahead cannot overwrite what another still reads.
     table_ ^= kWarps;
     if (arch::lane_id() == 0) warp_sums_[table_ + threadIdx.x / kWarpSize] = own;
-    __syncthreads();
+    arch::sync_threads(1 + index_, size_);
     float2 total{};
     const int warps = size_ / kWarpSize;
-    for (int warp = index_ * warps; warp < min((index_ + 1) * warps, kWarps); ++warp) {
+    for (int warp = index_ * warps; warp < (index_ + 1) * warps; ++warp) {
       total.x += warp_sums_[table_ + warp].x;
       total.y += warp_sums_[table_ + warp].y;
     }
