@@ -60,7 +60,10 @@ def by_flag(self, x):
             lambda s, x: s.down_proj(s.act_fn(s.gate_proj(x)) * s.up_proj(x) * s.multiplier),
             "silu(gate_proj(x)) * up_proj(x)",
         ),
-        (lambda s, x: s.down_proj(s.norm(s.act_fn(s.gate_proj(x)) * s.up_proj(x))), "silu(gate_proj(x)) * up_proj(x)"),
+        (
+            lambda s, x: s.down_proj(s.norm(s.act_fn(s.gate_proj(x)) * s.up_proj(x))),
+            "silu(gate_proj(x)) * up_proj(x); LayerNorm",
+        ),
         (lambda s, x: s.down_proj(s.act_fn(s.gate_proj(x)) * (s.up_proj(x) + 1)), "silu(gate_proj(x))"),
         (lambda s, x: s.down_proj(s.act_fn(s.gate_proj(x)) * s.up_proj(x * 2)), "silu(gate_proj(x))"),
         (lambda s, x: s.down_proj(F.relu(s.up_proj(x)) + 1e-12), "relu(up_proj(x))"),

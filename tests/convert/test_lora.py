@@ -2,6 +2,7 @@
 
 import copy
 import statistics
+from collections import Counter
 
 import peft
 import pytest
@@ -16,29 +17,48 @@ import warpgemm as wg
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 
+def adapted_products(work):
+    """How often it runs each op that takes an adapter: as a segment of K, or as the addend `c` of `gemm`."""
+    with profiled() as events:
+        work()
+    names = [event.name.removeprefix("warpgemm::") for event in events]
+    return Counter(name for name in names if name in ("gemm", "_qkv", "_gated_adapted", "gated_mlp"))
+
+
 @pytest.mark.parametrize("converts_first", [False, True])
-@pytest.mark.parametrize(("family", "products"), [("llama", 6), ("phi3", 6), ("gpt2", 4), ("bert", 5), ("flan-t5", 4)])
-def test_adapters_enter_the_epilogue_and_train_as_before(device, family, products, converts_first):
+@pytest.mark.parametrize(
+    ("family", "ops"),
+    [
+        ("llama", {"_qkv", "_gated_adapted"}),
+        ("phi3", {"gemm"}),  # for the halves of one layer
+        ("gpt2", {"gemm"}),
+        ("bert", {"_qkv"}),
+        ("flan-t5", {"_gated_adapted"}),
+    ],
+)
+def test_adapters_enter_the_kernels_and_train_as_before(device, family, ops, converts_first):
     ours, theirs, x = pair(family, device, converts_first, lora_dropout=0.1)
     assert_same_step(step(ours.train(), x), step(theirs.train(), x), 1e-4)
-    with profiled() as events:
-        forward(ours, x)
-    assert sum(event.name == "warpgemm::gemm" for event in events) == products
+    assert set(adapted_products(lambda: forward(ours, x))) == ops
 
 
 @pytest.mark.parametrize(
-    ("targets", "ops"),
+    ("targets", "op"),
     [
-        (["q_proj", "v_proj"], {"gated_mlp": 2}),
-        (["down_proj"], {"gated_linear": 2, "gemm": 2}),
-        (["gate_proj"], {"gemm": 2}),
-        (["up_proj"], {"gemm": 2}),
+        (["q_proj", "v_proj"], "gated_mlp"),
+        *(([name], "_gated_adapted") for name in ("down_proj", "gate_proj", "up_proj")),
     ],
 )
-def test_what_has_no_adapter_stays_fused(device, targets, ops):
+def test_what_has_no_adapter_stays_fused(device, targets, op):
     ours, theirs, x = pair("llama", device, targets=targets)
     assert_same_step(step(ours, x), step(theirs, x), 1e-4)
-    assert {op: count for op, count in our_ops(lambda: forward(ours, x)).items() if op != "linear"} == ops
+    assert set(adapted_products(lambda: forward(ours, x))) == {"_qkv", op}
+
+
+def test_a_layer_that_is_trained_beside_its_adapter_gets_its_gradient(device):
+    ours, theirs, x = pair("llama", device)
+    assert_same_step(step(ours.requires_grad_(), x), step(theirs.requires_grad_(), x), 1e-4)
+    assert "the layers' own parameters are trained too" in wg.report(ours)
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -47,7 +67,7 @@ def test_fp32_adapters_on_a_bf16_model(device, autocast):
     exact = step(copy.deepcopy(theirs).double(), x)
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         steps = step(ours, x), step(theirs, x)
-        assert our_ops(lambda: forward(ours, x))["gemm"] == 6
+        assert our_ops(lambda: forward(ours, x))["gemm"] == (0 if autocast else 14)
     assert [value.dtype for value in steps[0].values()] == [value.dtype for value in steps[1].values()]
     ratios = [relative_error(steps[0][key], want) / relative_error(steps[1][key], want) for key, want in exact.items()]
     assert statistics.mean(ratios) <= 1.25
@@ -103,13 +123,16 @@ def test_our_own_blocks_take_adapters(device):
     theirs = copy.deepcopy(ours)
     for module in theirs.modules():
         module.register_forward_hook(lambda *_: None)  # so that every layer is called
-    assert (our_ops(lambda: ours(x))["gemm"], our_ops(lambda: theirs(x))["gemm"]) == (5, 0)
+    assert (set(adapted_products(lambda: ours(x))), set(adapted_products(lambda: theirs(x)))) == (
+        {"_gated_adapted"},
+        set(),
+    )
     assert_same_step(step(ours, x), step(theirs, x), 1e-4)
 
 
 @pytest.mark.gpu
 @pytest.mark.hopper
-def test_only_the_adapters_own_products_run_on_cublas():
+def test_only_float32_adapters_own_products_run_on_cublas():
     model, x = build("llama", "cuda", torch.bfloat16)
     model = adapt(wg.convert(model))
     with profiled() as events:

@@ -191,8 +191,9 @@ def test_accelerates_offloading(device, tmp_path, how, converts_first):
     with torch.no_grad():
         torch.testing.assert_close(forward(model, x), expected)
         ops = our_ops(lambda: forward(model, x))
-        assert ops["linear"] + 3 * ops["gated_mlp"] == 15
-        assert f"{ops['gated_mlp']} fused, {ops['linear']} converted" in wg.report(model)
+        assert ops["linear"] + 3 * (ops["gated_mlp"] + ops["qkv_linear"]) == 15
+        layers = ops["gated_mlp"]  # each of which also has two norms and an output layer
+        assert f"{ops['add_rms_norm'] - layers} fused, {ops['linear'] - layers} converted" in wg.report(model)
         assert not our_ops(lambda: forward(wg.revert(model), x))
 
 

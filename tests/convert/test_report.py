@@ -47,14 +47,14 @@ def mixtral():
 def test_thirty_layers_take_a_few_lines(prepare):
     model = prepare(deep_llama())
     assert len(wg.report(model).splitlines()) <= 12
-    assert counts(model)["fused"] == 30
-    assert "layers.[0-29].mlp " in wg.report(model)
+    assert counts(model)["fused"] == 31
+    assert "layers.[0-29] " in wg.report(model)
 
 
 def test_a_layer_that_differs_keeps_a_line_of_its_own():
     model = wg.convert(deep_llama())
     model.model.layers[3].mlp.up_proj.register_forward_hook(lambda *_: None)
-    assert " fused " in line_of(model, "layers.[0-2,4-29].mlp")
+    assert " fused " in line_of(model, "layers.[0-2,4-29]")
     assert re.search(r"layers\.3\.mlp +left .* up_proj has a hook", wg.report(model))
 
 
@@ -75,11 +75,13 @@ def test_experts_are_named_with_their_share():
 
 def test_adapters_say_whose_kernels_they_use():
     model = adapt(wg.convert(build("llama")[0]))
-    assert " left " in line_of(model, "(adapters)")
-    assert "with LoRA, each layer is a product of its own" in wg.report(model)
+    assert "; with LoRA" in wg.report(model)
+    assert "(adapters)" not in wg.report(model)
+    assert " left " in line_of(model.requires_grad_(), "(adapters)")
+    assert "its LoRA adapters are products of their own" in wg.report(model)
     assert " converted " in line_of(wg.convert(model), "(adapters)")
     with model.disable_adapter():
-        assert "with LoRA" not in wg.report(model)
+        assert "LoRA" not in wg.report(model)
 
 
 def test_mpnet_fuses_as_its_report_says():
@@ -91,10 +93,10 @@ def test_mpnet_fuses_as_its_report_says():
 def test_a_call_that_stays_unfused_shows():
     def forward(self, x, mask=None):
         y = self.down_proj(F.gelu(self.up_proj(x)))
-        return y if mask is None else y * mask
+        return y if mask is None or not mask.any() else y * mask
 
     model, x = wg.convert(block(forward)), torch.randn(2, 8).double()
-    assert "only in calls that leave mask unset" in line_of(model, "(the")
+    assert "only in calls that take this branch" in line_of(model, "(the")
     model(x, x)
     assert "left       for now, since its latest call passed an argument" in line_of(model, "(the")
     model(x)
@@ -188,7 +190,7 @@ UNCOVERED = {
     "a parent that reads the weight": lambda: wg.convert(ReadsWeight()),
     "attention": lambda: wg.convert(nn.TransformerEncoderLayer(8, 2, 16)),
     "the fast path": lambda: wg.convert(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()),
-    "later adapters": lambda: adapt(wg.convert(Gated()), ["up_proj"]),
+    "later adapters": lambda: adapt(wg.convert(Gated()), ["up_proj"], lora_bias=True),
 }
 
 

@@ -52,7 +52,10 @@ def decoder(name, device, dtype=torch.float32, **settings):
 def assert_as_accurate(ours, theirs, exact):
     """Softmax ignores a key's bias, so that gradient is rounding noise."""
     floor = 1e-6 * exact["output"].norm()
-    errors = [{name: (result[name].double() - want).norm() + floor for name, want in exact.items()} for result in (ours, theirs)]
+    errors = [
+        {name: (result[name].double() - want).norm() + floor for name, want in exact.items()}
+        for result in (ours, theirs)
+    ]
     ratios = {name: float(errors[0][name] / errors[1][name]) for name in exact if not name.endswith("k_proj.bias")}
     assert statistics.geometric_mean(ratios.values()) <= 1.2
     assert max(ratios.values()) <= 2.5, max(ratios, key=ratios.get)

@@ -15,9 +15,29 @@ OPS = {
     if schema.name.startswith("warpgemm::")
 }
 
-CODES = ("activation", "dtype", "out_dtype", "op_class", "arch", "scheme", "group")
+CODES = ("activation", "dtype", "out_dtype", "parameter_dtype", "op_class", "arch", "scheme", "group")
 SIZES = ("in_features", "columns")
-WITHOUT_INPUT_ROWS = {"_activate", "_keep", "_unpack"}  # ATen runs the first, and the others take a weight
+WITHOUT_INPUT_ROWS = {"_activate", "_append_to_cache", "_keep", "_unpack"}  # ATen's, or of a cache or a weight
+
+
+def layer_arguments(name, x, weight, bias):
+    """For the norms, attention's inputs and the adapters."""
+    heads, narrow, cache = x.view(ROWS, -1, 8), x[:, :16], x.new_zeros(1, 2, 9, 8)
+    return {
+        **{"eps": 1e-6, "weight_offset": 0.0, "centered": True, "interleaved": False, "head_dim": 8},
+        **dict.fromkeys(["q", "k", "incoming_q", "incoming_k"], heads),
+        **dict.fromkeys(["q_weight", "k_weight", "v_weight", "b3", "b4"], weight),
+        **dict.fromkeys(["q_bias", "k_bias", "v_bias"], bias),
+        **dict.fromkeys(["q_norm_weight", "k_norm_weight"], bias[:8]),
+        **dict.fromkeys(["cos", "sin"], x[:, :8]),
+        **dict.fromkeys(["widening", "gate_widening", "up_widening"], weight[:, :16]),
+        **{"a3": x, "a4": x, "narrow": narrow, "wants_weights": True, "parameter_rows": 2, "parameter_dtype": 6},
+        **{"key_cache": cache, "value_cache": cache.clone(), "length": x.new_zeros((), dtype=torch.int64)},
+        **(dict.fromkeys(["keys", "values"], cache[:, :, :1].clone()) if "cache" in name else {}),
+        **({"widening": weight[:, :16].repeat(3, 1)} if name == "_qkv" else {}),
+        **({"incoming": x} if name == "_hidden_backward_adapted" else {}),
+        **({"weight": x[0], "bias": x[1], "residual": x, "incoming": x, "passed": x} if "norm" in name else {}),
+    }
 
 
 def right_arguments(name, device):
@@ -61,6 +81,7 @@ def right_arguments(name, device):
             "out_dtype": torch.bfloat16,
         },
     }.get(name, {})
+    known |= layer_arguments(name, x, weight, bias)
     return {argument.name: known.get(argument.name, argument.default_value) for argument in OPS[name].arguments}
 
 
@@ -69,7 +90,7 @@ def faults(schema, arguments):
     dtypes = {argument.name for argument in schema.arguments if "ScalarType" in str(argument.real_type)}
     tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
     for name, tensor in tensors.items():
-        yield "dtype", name, tensor.float() if name == "target" else tensor.long()
+        yield "dtype", name, tensor.float() if name in ("target", "length") else tensor.long()
         if len(tensors) > 1:
             if (schema.name, name) != ("warpgemm::_rescale", "values"):  # which may have any shape
                 yield "shape", name, tensor.new_zeros([2 * size + 64 for size in tensor.shape] or [2])

@@ -153,5 +153,5 @@ def vendor_products(events):
 
 def assert_llama_step_on_our_kernels(events):
     """Of two layers and a head. The rotary embedding's outer product is no layer, and may stay with ATen."""
-    assert sum("warpgemm::mainloop::" in name for name in gpu_kernels(events)) == 2 * (4 * 3 + 7) + 3
+    assert sum("warpgemm::mainloop::" in name for name in gpu_kernels(events)) == 2 * (5 + 3 + 7) + 3
     assert sum(name.startswith("aten::") for name in vendor_products(events)) <= 1

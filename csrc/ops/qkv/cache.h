@@ -22,6 +22,7 @@ struct AppendToCache {
                       ": key_cache and keys must have 4 dimensions");
     c10::SymDimVector sizes(key_cache.sym_sizes());
     sizes[2] = keys.sym_size(2);
+    check_is_real_float(key_cache, "key_cache", op);
     check_alike(keys, "keys", sizes, key_cache.scalar_type(), key_cache.device(), op);
     check_alike(value_cache, "value_cache", key_cache, op);
     check_alike(values, "values", keys, op);

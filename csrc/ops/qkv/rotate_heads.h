@@ -36,7 +36,9 @@ inline void check_heads(const QueriesAndKeys& heads, const Rotation& rotation, s
 // One launch of the pass, with the copies that it reads. Forward, `gradients` are absent.
 class RotationPass {
  public:
+  // It raises if there are more tokens than any product could have made.
   static bool takes(const Gpu& gpu, const QueriesAndKeys& heads, const Rotation& rotation) {
+    checked_extent(c10::multiply_integers(heads[0].sizes().slice(0, heads[0].dim() - 2)), "rows");
     const std::int64_t head_dim = heads[0].size(-1);
     return gpu.has_code() && is_16_bit(heads[0].scalar_type()) && heads[0].numel() > 0 && heads[1].numel() > 0 &&
            head_dim % 8 == 0 && head_dim <= pass::RotateHeads::kLargestHead &&

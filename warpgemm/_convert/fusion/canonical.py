@@ -31,7 +31,9 @@ def _mark_reshaped(graph: fx.Graph) -> None:
     reshaped = set()
     for node in graph.nodes:
         op = getattr(torch.ops.aten, f"{operation(node)}_", None) if is_in_place(node) else None
-        overloads = op.overloads() if isinstance(op, torch._ops.OpOverloadPacket) else ()  # `__eq__` is the module's own
+        overloads = (
+            op.overloads() if isinstance(op, torch._ops.OpOverloadPacket) else ()
+        )  # `__eq__` is the module's own
         if any(torch.Tag.inplace_view in getattr(op, name).tags for name in overloads):
             reshaped.add(id(example(node.args[0])))
     for node in graph.nodes:
