@@ -1,4 +1,4 @@
-"""Converts a small random model of each of transformers' types, checks it against the original, and lists what fused."""
+"""Converts a small random model of each of transformers' types, checks it, and lists what fused."""
 
 import argparse
 import copy

@@ -93,6 +93,8 @@ struct Backward128x192Wide : PingPong<Shape<128, 192>, 4, 64, 4, Shape<1, 2>> {}
 struct Backward128x192     : PingPong<Shape<128, 192>, 4, 32, 8, Shape<1, 2>> {};
 struct Backward128x128     : PingPong<Shape<128, 128>, 5, 64, 4> {};
 
+struct Gated128x192 : PingPong<Shape<128, 192>, 4, 32, 4, Shape<2, 1>> {};
+
 // The loss's epilogues are long, and their vectors take shared memory from the staging buffers.
 struct Logits128x192 : PingPong<Shape<128, 192>, 5, 32, 2, Shape<2, 1>> {};
 

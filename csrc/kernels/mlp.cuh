@@ -9,10 +9,9 @@ namespace warpgemm::kernels {
 
 WARPGEMM_FAMILY(hidden_layer, fp16, bf16) {
   using epilogue::Gated;
-  // It serves large layers with adapters, which the swapped kernel does not take. Unpacking fp16 needs more registers.
-  using Adapted = std::conditional_t<std::is_same_v<Half, BFloat16>, PingPong128x192Cluster2, PingPong128x128Cluster2>;
-  add_hopper<Half, kK, kK, Gated, Lean<Adapted>, PingPong128x128, Cooperative64x128, Cooperative64x64,
-             Cooperative16x64>(table);
+  // The first is for large layers with adapters, which the swapped kernel does not take.
+  add_hopper<Half, kK, kK, Gated, Lean<Logits128x192>, Lean<Gated128x192>, Lean<Cooperative128x256Cluster2>,
+             PingPong128x128, Cooperative64x128, Cooperative64x64, Cooperative16x64>(table);
   using Interleaved = MmaSync<Half, 16, 16, Shape<1, 2>>;  // so that a warp has columns of both halves of B
   add_multistage<Interleaved, Large<3>, Gated>(table, 1024);
   add_multistage<Interleaved, Small<4>, Gated>(table, 1024);

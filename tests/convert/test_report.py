@@ -100,7 +100,7 @@ def test_a_call_that_stays_unfused_shows():
     model(x, x)
     assert "left       for now, since its latest call passed an argument" in line_of(model, "(the")
     model(x)
-    assert counts(model)["fused"] == 1
+    assert " fused " in line_of(model, "(the")
 
 
 @pytest.mark.parametrize(("training", "batch_first"), [(False, True), (False, False), (True, True)])

@@ -15,14 +15,14 @@ def module(forward, base):
     return type("LlamaRMSNorm" if base is Vectors else "LlamaAttention", (base,), {"forward": forward})()
 
 
-def assert_same(model, *inputs):
+def assert_same(model, *inputs, tolerance=2e-4):
     """Returns the converted copy."""
-    converted, results = wg.convert(copy.deepcopy(model)), []
+    converted, results = wg.convert(copy.deepcopy(model), force=True), []
     for each in (converted, model):
         x = inputs[0].clone().requires_grad_()
         y = each(x, *inputs[1:])
         results.append((y, torch.autograd.grad(y.float().sin().sum(), [x, *each.parameters()], allow_unused=True)))
-    torch.testing.assert_close(*results, rtol=2e-4, atol=2e-4)
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
     return converted
 
 
@@ -50,6 +50,7 @@ def leaking(s, x):
     return x * scale * s.gain + scale
 
 
+@pytest.mark.filterwarnings("ignore:warpgemm.convert will change nothing")
 @pytest.mark.parametrize(
     ("forward", "op"),
     [
@@ -231,3 +232,110 @@ def reads_keywords(s, x, store, **kwargs):
 def test_what_only_a_call_can_know_is_not_assumed(forward, store):
     model, x = module(forward, Projections), torch.randn(3, 8)
     torch.testing.assert_close(wg.convert(copy.deepcopy(model))(x, store, **store), model(x, store, **store))
+
+
+class Child(nn.Module):
+    """Its parent cannot follow it, since it has a hook."""
+
+    def __init__(self, forward):
+        super().__init__()
+        self.inner = module(forward, Vectors)
+        self.inner.register_forward_hook(lambda *_: None)
+
+
+def adds_in_place(s, x):
+    x = x * 2
+    x += s.inner(x)
+    return x
+
+
+def adds_in_place_beside_the_norm(s, x):
+    x = x.bfloat16()
+    x += llama(s, x).bfloat16()
+    return x.float()
+
+
+def test_a_residual_may_be_added_in_place_where_the_original_norm_allows_it():
+    assert_same(module(adds_in_place_beside_the_norm, Vectors), torch.randn(4, 8), tolerance=0.1)
+    model = type("Block", (Child,), {"forward": adds_in_place})(llama)
+    assert "RMSNorm" in wg.report(assert_same(model.bfloat16(), torch.randn(4, 8).bfloat16(), tolerance=0.1))
+
+
+def test_a_sum_that_is_returned_stays_an_ancestor_of_its_norm():
+    def forward(s, x, shift):
+        total = x + shift
+        return total, F.layer_norm(total, (8,), s.gain)
+
+    model, x = module(forward, Vectors), torch.randn(4, 8, requires_grad=True)
+    results = [each(x, x.detach().flip(0)) for each in (wg.convert(copy.deepcopy(model)), model)]
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), total) for total, y in results))
+
+
+def partly_rotated(x, cos, sin):
+    turned = x[..., :4]
+    return torch.cat((turned * cos + halves(turned) * sin, x[..., 4:]), -1)
+
+
+def rotated_heads(s, x, cos, sin):
+    q, k, v = [layer(x).view(2, 5, 4, 8).transpose(1, 2) for layer in (s.q, s.k, s.v)]
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    return partly_rotated(q, cos, sin), partly_rotated(k, cos, sin), v
+
+
+def scales_through_a_view(s, x, cos, sin):
+    q, k, v = rotated_heads(s, x, cos, sin)
+    q.view(-1, 8).mul_(0.125)
+    return (q + k).view(-1, 8) + v.reshape(-1, 8)
+
+
+def test_heads_are_contiguous_where_the_code_relies_on_it():
+    model = module(scales_through_a_view, Projections)
+    assert "rotary" in wg.report(assert_same(model, torch.randn(2, 5, 8), *torch.randn(2, 2, 5, 4)))
+
+
+def test_results_that_never_meet_keep_their_own_gradients():
+    model = wg.convert(module(rotated_heads, Projections))
+    q, _, v = model(torch.randn(2, 5, 8), *torch.randn(2, 2, 5, 4))
+    assert q.is_contiguous()
+    assert "the rotary embedding" in wg.report(model)
+    assert "one product" not in wg.report(model)
+    q.sum().backward()
+    assert (model.k.weight.grad, model.v.weight.grad) == (None, None)
+    v.sum().backward()
+
+
+def test_a_frozen_layers_result_needs_no_gradient():
+    q, k, v = (torch.randn(8, 8, requires_grad=is_trained) for is_trained in (True, False, False))
+    assert [one.requires_grad for one in wg.qkv_linear(torch.randn(3, 8), q, k, v)] == [True, False, False]
+
+
+class Store(list):
+    def add(self, value):
+        self.append(value)
+
+    def double(self, values):
+        values.append(values[0] * 2)
+
+
+def counts_after_adding(s, x, store):
+    q, k, v = s.q(x), s.k(x), s.v(x)
+    store.add(k)
+    return (q + k + v) * len(store)
+
+
+def passes_a_list(s, x, store):
+    values = [s.q(x) + s.k(x) + s.v(x)]
+    store.double(values)
+    return torch.cat(values)
+
+
+@pytest.mark.parametrize("forward", [counts_after_adding, passes_a_list])
+def test_an_arguments_method_may_change_what_it_likes(forward):
+    model, x = module(forward, Projections), torch.randn(3, 8)
+    torch.testing.assert_close(wg.convert(copy.deepcopy(model))(x, Store()), model(x, Store()))
+
+
+@pytest.mark.parametrize("keeps", [lambda m, _: not isinstance(m, nn.LayerNorm), lambda m, _: m.out_features > 4])
+def test_a_filter_is_asked_about_norms_and_one_for_layers_alone_leaves_them(keeps):
+    model = wg.convert(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)), filter=keeps, force=True)
+    assert list(our_ops(lambda: model(torch.randn(3, 8)))) == ["linear"]

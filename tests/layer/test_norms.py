@@ -110,7 +110,7 @@ def test_first_and_second_derivatives(centered, names):
         return y * total
 
     inputs = [tensor.requires_grad_() for tensor in tensors.values()]
-    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True)
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(function, inputs)
 
 

@@ -107,7 +107,7 @@ def test_first_and_second_derivatives(norms):
         return wg.qkv_linear(**dict(zip(tensors, values, strict=True)), **angles, head_dim=4)
 
     inputs = [tensor.requires_grad_() for tensor in tensors.values()]
-    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True)
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(function, inputs)
 
 

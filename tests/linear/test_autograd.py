@@ -42,7 +42,7 @@ def test_gradients_are_as_close_widen64_as_eager_pytorchs(device, dtype, activat
 def test_first_second_and_forward_derivatives(device, activation):
     tensors = leaves((2, 3), 4, 5, device, torch.float64)
     function = lambda *t: fused(*t, activation)  # noqa: E731
-    assert torch.autograd.gradcheck(function, tensors, check_forward_ad=True)
+    assert torch.autograd.gradcheck(function, tensors, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(function, tensors, check_fwd_over_rev=True)
 
 

@@ -28,7 +28,9 @@ def recording_saved():
 def test_first_second_and_forward_derivatives(device, block, activation):
     tensors = block.tensors((2, 2), 4, 3, device, torch.float64, grad=True)
     function, leaves = positional(block.ours, tensors, activation=activation), list(tensors.values())
-    assert torch.autograd.gradcheck(function, leaves, check_forward_ad=True, fast_mode=activation != "silu")
+    assert torch.autograd.gradcheck(
+        function, leaves, check_forward_ad=True, check_batched_grad=True, fast_mode=activation != "silu"
+    )
     assert torch.autograd.gradgradcheck(function, leaves, check_fwd_over_rev=True, fast_mode=activation != "silu")
 
 

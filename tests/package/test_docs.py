@@ -12,7 +12,7 @@ import warpgemm as wg
 
 ROOT = Path(__file__).parents[2]
 OPS = ["linear", "gemm", "gated_linear", "mlp", "gated_mlp", "sparse_linear", "scaled_linear", "quantize_rows"]
-OPS += ["linear_cross_entropy", "linear_log_probs"]
+OPS += ["linear_cross_entropy", "linear_log_probs", "add_rms_norm", "add_layer_norm", "qkv_linear"]
 OTHERS = ["convert", "report", "revert", "leave_sms_free", "prune", "compress", "decompress", "SparseWeight"]
 MODULES = ["FusedLinear", "MLP", "GatedMLP", "SparseLinear", "QuantizedLinear"]
 CLASS_METHODS = ["SparseLinear.from_linear", "QuantizedLinear.from_linear", "QuantizedLinear.from_quantized"]

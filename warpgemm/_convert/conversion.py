@@ -13,6 +13,7 @@ from torch import nn
 
 from warpgemm._convert import invariance
 from warpgemm._convert.coverage import is_converted
+from warpgemm._convert.fusion.methods import Method
 from warpgemm._convert.fusion.programs import fused_methods
 from warpgemm._convert.packing import orient_adapter, pack, packed_weights, packer_for, unpack
 from warpgemm._convert.subclasses import original_class, without
@@ -53,6 +54,19 @@ def _new_classes(model: nn.Module, filter: Filter | None, force: bool) -> dict[n
             answers[module] = filter is None or bool(filter(module, names[module]))
         return answers[module]
 
+    def is_chosen_norm(module: nn.Module) -> bool:
+        try:
+            return is_chosen(module)
+        except AttributeError:  # the filter was written for layers alone, and reads `in_features` or the like
+            return False
+
+    def chosen_methods(module: nn.Module) -> tuple[Method, ...]:
+        """Without the norms that the filter refuses."""
+        methods = fused_methods(module, force)[0]
+        norms = sorted({path for method in methods for program in method.programs for path in program.norms})
+        left = frozenset(path for path in norms if not is_chosen_norm(module.get_submodule(".".join(path))))
+        return fused_methods(module, force, left)[0] if left else methods
+
     classes: dict[nn.Module, type] = {}
     for module in names:
         if type(module) in (nn.Linear, Linear):
@@ -63,9 +77,10 @@ def _new_classes(model: nn.Module, filter: Filter | None, force: bool) -> dict[n
         elif is_conv1d(module):
             if is_chosen(module):
                 classes[module] = conv1d_class(original_class(module), force)
-        elif methods := fused_methods(module, force)[0]:
-            paths = sorted({(), *(path for method in methods for one in method.programs for path in one.members())})
-            if all(is_chosen(base_of(module.get_submodule(".".join(path)))) for path in paths):
+        elif methods := chosen_methods(module):
+            paths = sorted({path for method in methods for program in method.programs for path in program.members()})
+            members = [base_of(module.get_submodule(".".join(path))) for path in paths]
+            if all(map(is_chosen, members)) if members else is_chosen_norm(module):
                 classes[module] = block_class(methods)
         elif methods_of(module) and is_chosen(module):
             classes[module] = original_class(module)  # it has changed since, and fuses nothing any more
@@ -119,16 +134,16 @@ def convert(
     sparse: bool = False,
     group_size: int = 128,
 ) -> Model:
-    """Moves the linear layers of `model` to our kernels and fuses its feed-forward blocks, in place. Returns `model`.
+    """Moves the linear layers of `model` to our kernels and fuses its blocks, in place. Returns `model`.
 
-    A block is known by what its code computes. `report` lists what was done. Subclasses of `nn.Linear` keep their own
-    behaviour. Converting again is harmless, and applies the new `force`. If anything raises, nothing is converted.
-    It warns if the model will run just as before.
+    A block is a feed-forward block, a norm, or attention's inputs, and is known by what its code computes. `report`
+    lists what was done. Subclasses of `nn.Linear` keep their own behaviour. Converting again is harmless, and applies
+    the new `force`. If anything raises, nothing is converted. It warns if the model will run just as before.
 
     Args:
         model: Any module, a lone `nn.Linear` too.
-        filter: Called with each layer and block, and its name. A layer is converted if it returns true; a block is
-            fused if it does so for the block and for its layers.
+        filter: Called with each layer, norm and block, and its name. A layer is converted if it returns true; a block
+            is fused if it does so for the block and for its layers.
         force: Use our ops for every dtype and device, even where they are not measured to be as fast as PyTorch's.
         fuse_loss: When one of transformers' language models gets `labels`, computes its loss without the logits. Those
             in its output are then computed when they are first read. The filter and `force` do not apply to this.
@@ -149,7 +164,8 @@ def convert(
         classes[module] = language_model_class(original_class(module), bool(force), methods)
     layers = [module for module, kind in classes.items() if kind is Linear or is_conv1d(module)]
     weights = packed_weights(model, layers, packer) if packer else {}
-    if not weights and not fuse_loss and (reason := _why_nothing_changes(model, layers, bool(force))):
+    fuses_only_norms = bool(classes) and not layers
+    if not (weights or fuse_loss or fuses_only_norms) and (reason := _why_nothing_changes(model, layers, bool(force))):
         warnings.warn(f"warpgemm.convert will change nothing: {reason}.", stacklevel=2)
     has_16_bits = bool(weights) and any(parameter.itemsize == 2 for parameter in model.parameters())
     for module, kind in classes.items():

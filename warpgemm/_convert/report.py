@@ -64,8 +64,8 @@ def _change(module: nn.Module, program: Program, index: int) -> str:
     return f"{where} has changed since convert; convert again"
 
 
-def _running(module: nn.Module, method: Method, is_under_fsdp: bool) -> Program | str:
-    """The program that a call would run, or why there is none."""
+def _running(module: nn.Module, method: Method, is_under_fsdp: bool, like: Any) -> Program | str:
+    """The program that a call would run, or why there is none. `like` stands for a parameterless module's input."""
     if getattr(method.original, method.name) is not method.function:
         return f"its class's {method.name} has changed since convert; convert again"
     if method.name == "forward" and not calls_its_classes_forward(module):
@@ -77,7 +77,7 @@ def _running(module: nn.Module, method: Method, is_under_fsdp: bool) -> Program 
         tests: dict[guards.Test, guards.Test] = {guards.is_fusable: _is_plain_when_gathered} if is_under_fsdp else {}
         assumed = tuple(guard._replace(test=tests.get(guard.test, guard.test)) for guard in program.guards)
         if (broken := guards.first_failed(module, assumed)) is None:
-            return program.obstacle(module, method.force, next(module.parameters(), None)) or program
+            return program.obstacle(module, method.force, next(module.parameters(), like)) or program
         reasons.append((broken, _change(module, program, broken)))
     return max(reasons)[1]
 
@@ -116,6 +116,7 @@ class _Survey:
             if isinstance(adapter := getattr(module, name, None), nn.Module)
             for inner in adapter.modules()
         }
+        self._first_parameter = next(model.parameters(), None)
         self._language_models = models.language_models(model)
         is_packed = any(isinstance(module, PackedLinear) for module in model.modules())
         self._dense = reasons_to_stay_dense(model) if is_packed else {}
@@ -204,7 +205,7 @@ class _Survey:
                 self._note_fusion(name, f"it was built as warpgemm.{type(module).__name__}", layers, layers, device)
         elif methods_of(module):
             for method in methods_of(module):
-                program = _running(module, method, is_under_fsdp)
+                program = _running(module, method, is_under_fsdp, self._first_parameter)
                 if isinstance(program, str):
                     self.lines.append(Line(name, _LEFT, f"for now, since {program}"))
                     continue

@@ -21,6 +21,8 @@ _rotate_heads = torch.ops.warpgemm._rotate_heads.default
 
 LARGEST_HEAD = 256  # that the kernels take, in multiples of 8; of which they rotate a multiple of 16
 
+Layout = Literal["any", "contiguous", "as before"]  # that the code after a step needs of one of its results
+
 
 @dataclass(frozen=True)
 class RotaryFormula:
@@ -39,6 +41,7 @@ class HeadsFormula:
     norm: NormFormula | None  # of the queries and keys
     rotary: RotaryFormula | None
     are_transposed: tuple[bool, ...]  # for each result: whether its heads come before its tokens
+    are_copied: tuple[bool, ...]  # and whether the code after it needs it contiguous
 
 
 def _tables(
@@ -76,13 +79,22 @@ def _head_obstacle(head_dim: int, like: Tensor) -> str | None:
     return None
 
 
-def rotate(formula: RotaryFormula, q: Any, k: Any, cos: Any, sin: Any, columns: Any) -> tuple[Tensor, ...] | str:
+def _laid_out(result: Tensor, layout: Layout, before: Tensor) -> Tensor:
+    if layout == "as before" and result.stride() != before.stride():
+        return torch.empty_like(before).copy_(result)
+    return result.contiguous() if layout == "contiguous" else result
+
+
+def rotate(
+    formula: RotaryFormula, layouts: tuple[Layout, Layout], q: Any, k: Any, cos: Any, sin: Any, columns: Any
+) -> tuple[Tensor, ...] | str:
     """The rotated queries and keys; or why the original code must run."""
     if not all(is_ordinary(x) and x.dim() == 4 and x.dtype == product_dtype(q) for x in (q, k)) or q.device != k.device:
         return "the queries and keys are not plain tensors of four dimensions, in the products' dtype"
     if not q.is_floating_point() or (q.is_cuda and q.itemsize != 2):
         return "the kernels take 16-bit floats"
     axis = formula.heads_axis or (2 if is_ordinary(cos) and cos.dim() == 4 and cos.shape[1] != 1 else 1)
+    before = q, k
     if axis == 1:
         q, k = q.transpose(1, 2), k.transpose(1, 2)
     if (heads := (*q.shape[:2], q.shape[3])) != (*k.shape[:2], k.shape[3]):
@@ -91,7 +103,9 @@ def rotate(formula: RotaryFormula, q: Any, k: Any, cos: Any, sin: Any, columns: 
     if isinstance(tables, str):
         return tables
     q, k = _rotate_heads(q, k, None, None, *tables, 0.0, 0.0, formula.is_interleaved)
-    return (q.transpose(1, 2), k.transpose(1, 2)) if axis == 1 else (q, k)
+    if axis == 1:
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+    return _laid_out(q, layouts[0], before[0]), _laid_out(k, layouts[1], before[1])
 
 
 def _head_dim(x: Tensor, features: list[int], shapes: tuple[tuple[int, ...], ...]) -> int | None:
@@ -118,6 +132,11 @@ def _norms_obstacle(formula: NormFormula, head_dim: int, x: Tensor, weights: tup
     return None if formula.columns in (None, head_dim) else "the heads' norms have another width"
 
 
+def _is_dense_matrix(operands: Operands) -> bool:
+    weight, bias = operands.weight, operands.bias
+    return not has_subclass(weight) and weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1])
+
+
 class _InputLayers:
     """Three layers, or one that is cut in three at `cuts`. Each is a module, or a weight and a bias."""
 
@@ -127,7 +146,7 @@ class _InputLayers:
         self.features = [operands.weight.shape[0] for operands in self._bare]
         if cuts is not None:
             self.features = [cuts[0], cuts[1] - cuts[0], self.features[0] - cuts[1]]
-        self._are_dense = not (any(map(has_adapters, layers)) or has_subclass(*(one.weight for one in self._bare)))
+        self._are_dense = not any(map(has_adapters, layers)) and all(map(_is_dense_matrix, self._bare))
 
     def parameters(self) -> tuple[Tensor | None, ...] | None:
         """The three weights and then the biases, if that is all there is to the layers."""
@@ -141,11 +160,16 @@ class _InputLayers:
 
     def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
         """For layers that have adapters or packed weights."""
-        if adapted := adapted_layers(self._layers, x):
+        if not isinstance(self._layers[0], nn.Module):
+            products = tuple(operands.apply(x, None) for operands in self._bare)
+        elif adapted := adapted_layers(self._layers, x):
             products = lora.linears(x, adapted)
         else:
             products = tuple(operands_of(layer, x).apply(x, None) for layer in self._layers)
-        return products if len(products) == 3 else products[0].split(self.features, -1)
+        if len(products) == 3:
+            return products
+        first, second = self.features[0], self.features[0] + self.features[1]  # `split` would forbid changes in place
+        return products[0][..., :first], products[0][..., first:second], products[0][..., second:]
 
 
 def project(x: Any, layers: tuple[Any, ...]) -> tuple[Tensor, ...] | str:
@@ -191,7 +215,10 @@ def project_heads(
         q, k, v = (product.unflatten(-1, (-1, head_dim)) for product in three(x))
         if norm or rotary:
             q, k = _rotate_heads(q, k, *norm_weights, *tables, eps, offset, interleaved)
-    return tuple(
+    results = [
         heads.transpose(1, 2) if is_transposed else heads
         for heads, is_transposed in zip((q, k, v), formula.are_transposed, strict=True)
+    ]
+    return tuple(
+        heads.contiguous() if is_copied else heads for heads, is_copied in zip(results, formula.are_copied, strict=True)
     )

@@ -26,6 +26,7 @@ class NormFormula:
     weight_offset: float
     columns: int | None  # if the code names them
     keeps_layout: bool  # as element-wise code does. PyTorch's LayerNorm gives a contiguous result, like ours
+    keeps_input: bool  # for its backward pass, so that the code around it cannot change that tensor in place
     # The result's dtype, by those of the input and of the parameters, and by whether CUDA's autocast is on.
     dtypes: dict[tuple[torch.dtype, torch.dtype, bool], torch.dtype] = field(compare=False)
 
@@ -63,11 +64,12 @@ def _obstacle(formula: NormFormula, x: Tensor, weight: Any, bias: Any) -> str | 
 
 
 def normalize(
-    formula: NormFormula, feeds_products: bool, x: Any, residual: Any, weight: Any, bias: Any
+    formula: NormFormula, feeds_products: bool, may_change: bool, x: Any, residual: Any, weight: Any, bias: Any
 ) -> tuple[Tensor, Tensor] | str:
     """The norm of `x + residual`, and that sum; or why the original code must run.
 
-    If only products read the norm, it is rounded at once to the dtype that autocast would give them.
+    If only products read the norm, it is rounded at once to the dtype that autocast would give them. If later
+    code may change `x` in place, as the original allows when it works on a wider copy, the kernel gets a copy too.
     """
     if not is_ordinary(x) or not (residual is None or is_ordinary(residual)):
         return "its input is not a plain tensor"
@@ -87,6 +89,8 @@ def normalize(
         return "it is fused only in float32 and one 16-bit dtype"
     if feeds_products and autocasts and x.dtype in (torch.float32, narrow := product_dtype(x)):
         dtype = narrow
+    if may_change and torch.is_grad_enabled() and (x.requires_grad or parameter.requires_grad):
+        x = x if formula.keeps_input and not (autocasts and x.itemsize == 2) else x.clone()
     results: tuple[Tensor, Tensor]
     if formula.is_centered:
         results = _add_layer_norm(

@@ -33,6 +33,8 @@ def adapters_obstacle(layers: Sequence[Any]) -> str | None:
             base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad)
         ):
             return "the layers' own parameters are trained too"
+        if base.bias is not None and base.bias.shape != base.weight.shape[:1]:
+            return "a bias broadcasts"
         for name in adapter_names(layer) if layer is not base else ():
             inner, outer = layer.lora_A[name], layer.lora_B[name]
             if type(inner) not in (Linear, nn.Linear) or not is_plain(inner) or inner.bias is not None:

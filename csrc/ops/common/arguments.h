@@ -26,6 +26,13 @@ inline OptionalTensor if_defined(const Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
+// As a matrix. `flatten` would do, but batched gradients have no rule for it.
+inline Tensor as_rows(const Tensor& tensor) {
+  c10::SymInt rows = 1;
+  for (const c10::SymInt& size : tensor.sym_sizes().slice(0, tensor.dim() - 1)) rows *= size;
+  return tensor.reshape_symint({rows, tensor.sym_size(-1)});
+}
+
 // An enum as a private op takes it. `op_class` and `arch` are -1 where the planner chooses.
 template <class Enum>
 std::int64_t code_of(Enum value) {

@@ -66,7 +66,7 @@ struct EpilogueBackward {
       return is_activated ? reference::rounded(gradient, dtype) : reference::fresh_copy(gradient, dtype);
     };
     return {wants_gradient ? rounded() : unwanted(),
-            wants_bias_gradient ? gradient.unsqueeze(0).flatten(0, -2).sum(0).to(dtype) : unwanted()};
+            wants_bias_gradient ? as_rows(gradient).sum(0).to(dtype) : unwanted()};
   }
 
   [[nodiscard]] TensorPair cuda() const {

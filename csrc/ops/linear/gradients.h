@@ -49,7 +49,7 @@ class ProductGradients {
     Tensor of_b;
     if (wants_b) {
       const auto columns = [&](const Tensor& tensor) {
-        return (b_is_batched_ || tensor.dim() == 2 ? tensor : tensor.unsqueeze(0).flatten(0, -2)).mT();
+        return (b_is_batched_ || tensor.dim() == 2 ? tensor : as_rows(tensor)).mT();
       };
       Call call{.a = columns(b_is_transposed_ ? a : gradient),
                 .b = columns(b_is_transposed_ ? gradient : a),

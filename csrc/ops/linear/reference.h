@@ -21,7 +21,7 @@ inline at::ScalarType compute_dtype(const Call& call) {
 
 // alpha * a @ b.mT as a batch of matrices. BLAS scales before it rounds, so an fp16 sum does not overflow first.
 inline Tensor scaled_product(const Tensor& a, const Tensor& b, const c10::Scalar& alpha) {
-  const Tensor left = b.dim() == 2 ? a.unsqueeze(0).flatten(0, -2).unsqueeze(0) : a.flatten(0, -3);
+  const Tensor left = b.dim() == 2 ? as_rows(a).unsqueeze(0) : a.flatten(0, -3);
   const Tensor right = b.unsqueeze(0).flatten(0, -3).mT();
   return a.new_zeros({}).baddbmm(left, right, /*beta=*/0, alpha);
 }

@@ -29,7 +29,7 @@ inline Tensor integer_product(const Tensor& a, const Tensor& b) {
 // a @ b.mT in int32 or fp32, with any leading dimensions merged.
 inline Tensor wide_product(const Tensor& a, const Tensor& b) {
   if (b.dim() > 2) return at::bmm(a.flatten(0, -3), b.flatten(0, -3).mT(), at::kFloat);
-  const Tensor rows = a.unsqueeze(0).flatten(0, -2);
+  const Tensor rows = as_rows(a);
   return a.scalar_type() == at::kChar ? integer_product(rows, b) : at::mm(rows, b.t(), at::kFloat);
 }
 

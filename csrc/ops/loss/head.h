@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ops/common/op.h"
+#include "ops/common/reference.h"
 #include "ops/linear/call.h"
 
 namespace warpgemm::ops {
@@ -35,7 +36,7 @@ struct Head {
   double scale = 1, softcap = 0;
   plan::Request request;
 
-  [[nodiscard]] at::ScalarType wide_dtype() const { return x.scalar_type() == at::kDouble ? at::kDouble : at::kFloat; }
+  [[nodiscard]] at::ScalarType wide_dtype() const { return reference::accumulator_dtype(x.scalar_type()); }
 
   [[nodiscard]] c10::SymDimVector statistics_sizes() const {
     c10::SymDimVector sizes(target.sym_sizes());

@@ -13,8 +13,6 @@
 
 namespace warpgemm::ops::reference {
 
-inline Tensor as_rows(const Tensor& tensor) { return tensor.unsqueeze(0).flatten(0, -2); }
-
 struct Chunk {
   c10::SymInt first, count;
   Tensor x;  // with zeros for the ignored tokens

@@ -59,7 +59,6 @@ class SortedHead {
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
   [[nodiscard]] std::int64_t tokens() const { return round_up<std::int64_t>(x_rows_, kStep); }  // with the padding
   [[nodiscard]] const Tensor& is_counted() const { return is_counted_; }
-  [[nodiscard]] const Tensor& count() const { return count_; }
   [[nodiscard]] std::int64_t runs() const { return ceil_div(words_, epilogue::kReducedColumns); }
 
   // As few equal chunks as keep each within `bytes`.

@@ -89,8 +89,8 @@ struct LogitStatisticsBackward {
     const reference::NoAutocast no_autocast;
     const SortedHead sorted(head);
     const TokenChunk all = sorted.chunks(INT64_MAX, 1).front();
-    const Tensor own = sorted.sorted(reference::as_rows(statistics));
-    const Tensor incoming = sorted.sorted(reference::as_rows(grad_statistics)) * head.scale;
+    const Tensor own = sorted.sorted(as_rows(statistics));
+    const Tensor incoming = sorted.sorted(as_rows(grad_statistics)) * head.scale;
     const reference::LogitCoefficients coefficients(own, incoming.where(sorted.is_counted().unsqueeze(1), 0));
     const Tensor log_sum = statistic(own, kLogSum).where(sorted.is_counted(), -epilogue::kMaskedLogit);
 

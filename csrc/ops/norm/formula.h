@@ -50,7 +50,7 @@ struct NormFormula {
     return {(centered(g) - n * (g * n).mean(-1, true)) * scale, sum_of_rows(grad_y * n)};
   }
 
-  static Tensor sum_of_rows(const Tensor& values) { return values.unsqueeze(0).flatten(0, -2).sum(0); }
+  static Tensor sum_of_rows(const Tensor& values) { return as_rows(values).sum(0); }
 };
 
 inline Tensor widened(const Tensor& tensor) { return tensor.to(reference::accumulator_dtype(tensor.scalar_type())); }

@@ -237,6 +237,7 @@ struct RotateFunction : Function<RotateFunction> {
     context->save_for_backward({rotation.has_norms() ? q : Tensor(), rotation.has_norms() ? k : Tensor(),
                                 rotation.norm_weights[0], rotation.norm_weights[1], rotation.cos, rotation.sin});
     save_presence(call.tensors(), *context);
+    context->set_materialize_grads(false);
     context->saved_data["eps"] = rotation.eps;
     context->saved_data["weight_offset"] = rotation.weight_offset;
     context->saved_data["is_interleaved"] = rotation.is_interleaved;
@@ -247,21 +248,25 @@ struct RotateFunction : Function<RotateFunction> {
     const auto wanted = [&](Input input) { return is_wanted(*context, input); };
     const variable_list saved = context->get_saved_variables();
     auto& data = context->saved_data;
+    variable_list gradients(kInputs);
+    const bool has_q = grad_outputs[kQ].defined(), has_k = grad_outputs[kK].defined();
+    if (!has_q && !has_k) return gradients;
+    // The kernel takes two tensors. If a result went unused, the other stands in, and its second gradient is dropped.
+    const Input first = has_q ? kQ : kK, second = has_k ? kK : kQ;
     const auto [of_q, of_k, of_weights] = dispatch<RotateHeadsBackward>(
-        RotateHeadsBackward{.gradients = {grad_outputs[0], grad_outputs[1]},
-                            .inputs = {saved[kQ], saved[kK]},
-                            .rotation = {.norm_weights = {saved[kQWeight], saved[kKWeight]},
+        RotateHeadsBackward{.gradients = {grad_outputs[first], grad_outputs[second]},
+                            .inputs = {saved[first], saved[second]},
+                            .rotation = {.norm_weights = {saved[kQWeight + first], saved[kQWeight + second]},
                                          .cos = saved[kCos],
                                          .sin = saved[kSin],
                                          .eps = data["eps"].toDouble(),
                                          .weight_offset = data["weight_offset"].toDouble(),
                                          .is_interleaved = data["is_interleaved"].toBool()},
                             .wants_weights = wanted(kQWeight) || wanted(kKWeight)});
-    variable_list gradients(kInputs);
-    gradients[kQ] = of_q;
-    gradients[kK] = of_k;
-    if (wanted(kQWeight)) gradients[kQWeight] = of_weights[0];
-    if (wanted(kKWeight)) gradients[kKWeight] = of_weights[1];
+    if (has_q) gradients[kQ] = of_q;
+    if (has_k) gradients[kK] = of_k;
+    if (has_q && wanted(kQWeight)) gradients[kQWeight] = of_weights[0];
+    if (has_k && wanted(kKWeight)) gradients[kKWeight] = of_weights[1];
     return gradients;
   }
 };

@@ -82,7 +82,12 @@ inline Qkv::Results Qkv::autograd() const {
       rotation.is_identity() && !saves
           ? TensorPair(projected[0], projected[1])
           : record(RotateHeads{.inputs = {projected[0], projected[1]}, .rotation = rotation}, &rotated);
-  return {rotated_q, rotated_k, projected[2], saved(projected[0]), saved(projected[1])};
+  // A node marks all its results as needing gradients. Those of a frozen layer do not.
+  const auto unless_frozen = [&](const Tensor& result, const Call& layer, const Tensor& norm_weight) {
+    return any_needs_gradient(std::array{&layer.a, &layer.b, &layer.bias, &norm_weight}) ? result : result.detach();
+  };
+  return {unless_frozen(rotated_q, q, rotation.norm_weights[0]), unless_frozen(rotated_k, k, rotation.norm_weights[1]),
+          unless_frozen(projected[2], v, {}), saved(projected[0]), saved(projected[1])};
 }
 
 }  // namespace warpgemm::ops

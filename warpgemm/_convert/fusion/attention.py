@@ -19,6 +19,8 @@ from warpgemm._convert.fusion.rotary import Rotary, last_slice
 from warpgemm._convert.fusion.steps import Step
 from warpgemm._layer import heads
 
+_ATTENTION = ("scaled_dot_product_attention", "matmul")
+
 
 @dataclass(frozen=True)
 class Projections:
@@ -47,6 +49,24 @@ def find_projections(layers: Sequence[Node]) -> Iterator[Projections]:
             yield Projections(three, three)
 
 
+def meet(parts: Sequence[Node], later: Sequence[Node]) -> bool:
+    """Whether one operation depends on them all. Independent heads must keep separate nodes in autograd's graph."""
+    sources = {part: {part} for part in parts}
+    for node in later:
+        if node not in sources and node.op != "output":
+            sources[node] = set().union(*(sources.get(one, ()) for one in node.all_input_nodes))
+    return any(len(found) == len(parts) for found in sources.values())
+
+
+def _takes_any_layout(result: Node) -> bool:
+    """Our kernels leave the tokens before the heads in memory. Code that may rely on another layout gets a copy."""
+    return all(user.meta.get("takes_any_layout") or operation(user) in _ATTENTION for user in result.users)
+
+
+def _layout_for(rotary: Rotary) -> heads.Layout:
+    return "any" if _takes_any_layout(rotary.result) else "contiguous" if rotary.is_contiguous else "as before"
+
+
 @dataclass(frozen=True)
 class _Heads:
     """What is made of one of the three results."""
@@ -58,6 +78,7 @@ class _Heads:
     norm: Norm | None = None
     is_transposed: bool = False
     rotary: Rotary | None = None
+    is_contiguous: bool = False  # although it is transposed
 
 
 def _view_shape(view: Node) -> tuple[Any, ...] | None:
@@ -75,9 +96,15 @@ def _follow(number: int, part: Node, norms: Mapping[Node, Norm], rotaries: Mappi
     while users := set(found.result.users):
         norm, rotary, user = norms.get(found.result), rotaries.get(found.result), min(users)
         if rotary and users <= rotary.nodes:
-            return replace(found, rotary=rotary, nodes=found.nodes | rotary.nodes | rotary.tables, result=rotary.result)
+            nodes, is_contiguous = (
+                found.nodes | rotary.nodes | rotary.tables,
+                found.is_contiguous or rotary.is_contiguous,
+            )
+            return replace(found, rotary=rotary, nodes=nodes, result=rotary.result, is_contiguous=is_contiguous)
         if norm and users <= norm.nodes and not (found.norm or norm.formula.is_centered) and norm.weight:
-            found = replace(found, norm=norm, nodes=found.nodes | norm.nodes, result=norm.result)
+            is_contiguous = found.is_transposed and norm.formula.columns is not None  # as F.rms_norm leaves it
+            nodes = found.nodes | norm.nodes
+            found = replace(found, norm=norm, nodes=nodes, result=norm.result, is_contiguous=is_contiguous)
         elif users == {user} and _swaps_tokens_and_heads(user) and not found.is_transposed:
             found = replace(found, is_transposed=True, nodes=found.nodes | users, result=user)
         else:
@@ -118,6 +145,7 @@ def projection_steps(
             q.norm and q.norm.formula,
             q.rotary and q.rotary.formula,
             (q.is_transposed, k.is_transposed, v.is_transposed),
+            tuple(one.is_contiguous and not _takes_any_layout(one.result) for one in (q, k, v)),
         )
         extras = [*["a norm for each head"] * bool(q.norm), *["the rotary embedding"] * bool(q.rotary)]
         args = (
@@ -145,5 +173,5 @@ def rotary_steps(rotaries: Sequence[Rotary]) -> Iterator[Step]:
     for q, k in itertools.pairwise(rotaries):
         if (q.formula, q.angles) == (k.formula, k.angles):
             nodes = q.nodes | k.nodes | q.tables | k.tables
-            function = functools.partial(heads.rotate, q.formula)
+            function = functools.partial(heads.rotate, q.formula, (_layout_for(q), _layout_for(k)))
             yield Step("the rotary embedding", function, (q.x, k.x, *q.angles), nodes, (q.result, k.result))

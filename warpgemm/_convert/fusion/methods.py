@@ -115,26 +115,27 @@ class Method:
             first = inputs[0] if inputs else None
             for program in self.orders[1 if module.training else 0]:
                 if program.suits(module) and program.obstacle(module, self.force, first) is None:
+                    outer_refusals = 0 if is_compiling else len(refusals)
                     try:
                         result = program.run(None, module, *inputs)
                     except AssumptionError:
                         reason = "passed an argument, or took a branch, that could not be followed"
                         continue
                     if not is_compiling:
-                        _note_fused_call(module)
+                        _note_fused_call(module, outer_refusals)
                     return result
         if reason is not None and not is_compiling:
             unfused_calls[module] = reason
         return function(module, *args, **kwargs)
 
 
-def _note_fused_call(module: nn.Module) -> None:
+def _note_fused_call(module: nn.Module, outer_refusals: int) -> None:
     if unfused_calls.data or unfused_steps.data:  # type: ignore[attr-defined]
         unfused_calls.pop(module, None)
         unfused_steps.pop(module, None)
-    if refusals:
-        unfused_steps[module] = refusals.copy()
-        refusals.clear()
+    if len(refusals) > outer_refusals:
+        unfused_steps[module] = refusals[outer_refusals:]
+        del refusals[outer_refusals:]
 
 
 def _are_ordinary(inputs: tuple[Any, ...]) -> bool:

@@ -171,6 +171,7 @@ def _identify(recipe: Recipe, vectors: int) -> tuple[NormFormula, tuple[int, ...
                 offset,
                 columns=wholes[0][1] if wholes else None,
                 keeps_layout=not any(name == "layer_norm" for name, _ in wholes),
+                keeps_input=any(name in _WHOLE and args[0] == _Operand(0) for name, _, args, _ in recipe),
                 dtypes=_result_dtypes(recipe, vectors),
             )
             return formula, roles

@@ -85,10 +85,10 @@ class _ModuleRewriter(Rewriter):
     def name_of(self, node: fx.Node) -> str:
         return _name_of(node)
 
-    def note(self, step: Step, is_inner: bool) -> None:
+    def note(self, step: Step) -> None:
         # A sum and a norm gain too little to be worth following a whole block for.
         self._note_scopes(step.nodes, follows_children=bool(step.layers) or not any(map(is_root, step.nodes)))
-        self.has_own_fusion |= not is_inner
+        self.has_own_fusion |= bool(step.takers)
         self.formulas.append(step.formula)
         self.layers += [module.meta["path"] for module in step.layers]
         self.norms |= {node.meta["scopes"][-1] for node in step.nodes if is_root(node) and node.meta["scopes"]}
@@ -137,7 +137,15 @@ def _shorten_decoding(graph: fx.Graph) -> None:
 class _Search:
     """For the programs of one method, in one training mode and for one kind of arguments."""
 
-    def __init__(self, module: nn.Module, function: types.FunctionType, training: bool, any_arguments: bool) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        function: types.FunctionType,
+        training: bool,
+        any_arguments: bool,
+        left: frozenset[Path],
+    ) -> None:
+        self._left = left
         self._settings = module, function, training, any_arguments
         self._questions: dict[str, Sequence[object]] = {}  # of the latest trace
         self._attends = False  # whether some path calls an attention function, or the like
@@ -168,7 +176,7 @@ class _Search:
 
     def _program(self, answers: Mapping[str, object]) -> Program | None:
         """A child is followed only if a fusion crosses its border. Else it is called, and fuses what it can itself."""
-        called: set[Path] = set()
+        called = set(self._left)
         refused: dict[str, Sequence[object]] = {}  # other answers to these may let a child be followed
         while True:
             recording = Recording(answers)
@@ -224,17 +232,17 @@ def _outline(module: nn.Module) -> tuple[Any, ...]:
     return tuple((name, own_class(one), is_unhooked(one), *attributes(one)) for name, one in module.named_modules())
 
 
-def _known_method(module: nn.Module, name: str, force: bool) -> Method | None:
+def _known_method(module: nn.Module, name: str, force: bool, left: frozenset[Path]) -> Method | None:
     """A search takes a quarter of a second for a transformer's layer, so its result serves every one like it."""
-    key = _outline(module), original_class(module), name, force
+    key = _outline(module), original_class(module), name, force, left
     if (known := _found.get(key)) is not None and known.serves(module):
         return known
-    if method := _method(module, name, force):
+    if method := _method(module, name, force, left):
         _found[key] = method
     return method
 
 
-def _method(module: nn.Module, name: str, force: bool) -> Method | None:
+def _method(module: nn.Module, name: str, force: bool, left: frozenset[Path]) -> Method | None:
     kind = original_class(module)
     function = inspect.getattr_static(kind, name)
     if not inspect.isfunction(function):
@@ -246,9 +254,9 @@ def _method(module: nn.Module, name: str, force: bool) -> Method | None:
 
     searches, limits = [], {"pass only named parameters": True} if signature.reads_other_arguments else {}
     for training in (False, True):
-        search = _Search(module, function, training, any_arguments=True)
+        search = _Search(module, function, training, any_arguments=True, left=left)
         if optional or search.refusal:  # knowing the arguments may show more
-            narrow = _Search(module, function, training, any_arguments=False)
+            narrow = _Search(module, function, training, any_arguments=False, left=left)
             # The narrow search has the better reason for a refusal, unless the defaults make the code fail.
             has_better_reason = not search.programs and not (narrow.refusal and narrow.refusal.__cause__)
             if narrow.most_fused() > search.most_fused() or has_better_reason:
@@ -267,13 +275,18 @@ def _method(module: nn.Module, name: str, force: bool) -> Method | None:
     return None
 
 
-def fused_methods(module: nn.Module, force: bool) -> tuple[tuple[Method, ...], str]:
-    """Its `forward` if that fuses anything, or else the methods that it names; and why `forward` does not."""
+def fused_methods(
+    module: nn.Module, force: bool, left: frozenset[Path] = frozenset()
+) -> tuple[tuple[Method, ...], str]:
+    """Its `forward` if that fuses anything, or else the methods that it names; and why `forward` does not.
+
+    The children in `left` are only called.
+    """
     kind = original_class(module)
     if not holds_layer(module, 2) and (is_layer(module) or not may_be_norm(module)):
         return (), "it holds no layer"
     try:
-        if forward := _known_method(module, "forward", force):
+        if forward := _known_method(module, "forward", force, left):
             return (forward,), ""
         reason = (
             "no activation or residual follows a layer alone" if module._modules else "it is no RMSNorm or LayerNorm"
@@ -286,7 +299,7 @@ def fused_methods(module: nn.Module, force: bool) -> tuple[tuple[Method, ...], s
     for name in code.co_names if code else ():
         if not hasattr(nn.Module, name) and inspect.isfunction(inspect.getattr_static(kind, name, None)):
             try:
-                helpers.append(_known_method(module, name, force))
+                helpers.append(_known_method(module, name, force, left))
             except UnfollowableError:
                 continue
     return tuple(filter(None, helpers)), reason

@@ -184,9 +184,13 @@ class Recording:
     def look_up(self, tensor: Value, name: str) -> Value:
         """An attribute such as `shape`."""
         if tensor.node.op == "placeholder":
-            self.assume(is_tensor, tensor, (True,))
+            self.assume_tensor(tensor)
         known = self._derived.get((tensor.node, name))
         return self.record_metadata(getattr, tensor, name) if known is None else known
+
+    def assume_tensor(self, argument: Value) -> None:
+        """Adds the check that it is one."""
+        self.assume(is_tensor, argument, (True,))
 
     def assume(self, function: Callable[..., Any], value: Value, outcomes: Sequence[Any], *args: Any) -> Any:
         """Takes `function(value, *args)` to be one of `outcomes`, and adds the check of that.

@@ -5,20 +5,20 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from warpgemm._convert.fusion import attention, steps
 from warpgemm._convert.fusion.formulas import is_in_place, operation
 from warpgemm._convert.fusion.norms import Norm, find_norms
-from warpgemm._convert.fusion.patterns import MlpRewriter, drop_idle_dropout
+from warpgemm._convert.fusion.patterns import MlpRewriter, drop_idle_dropout, has_no_effect, nodes_between
 from warpgemm._convert.fusion.rotary import find_rotaries
 from warpgemm._convert.fusion.steps import Step
 from warpgemm._layer.norms import normalize
 
 # ruff: noqa: ANN401 - a node's arguments may be anything
 
-_ATTENTION_NODES = 200  # after its first layer, among which a block's norms, rotations and views are sought
+# After its first layer, among which a block's norms and rotations, and attention itself, are sought.
+_ATTENTION_NODES = 200
 
 
 def _is_sum(node: Node) -> bool:
@@ -45,74 +45,60 @@ class Rewriter(MlpRewriter):
         """Of a layer, for people."""
         return node.name
 
-    def note(self, step: Step, is_inner: bool) -> None:
-        """Called with each step that has been fused. One that `is_inner` gains nothing from the code around it."""
+    def note(self, step: Step) -> None:
+        """Called with each step that has been fused."""
 
     def rewrite(self, graph: Graph) -> None:
         """In place."""
         drop_idle_dropout(graph)
         self._fuse_attention(graph)
         self.fuse_mlps(graph)
-        self._fuse_each(lambda: map(self._norm_steps, find_norms(list(graph.nodes), self.is_vector)), self._pass_on)
+        self._fuse_each(lambda: map(self._norm_steps, find_norms(list(graph.nodes), self.is_vector)))
 
-    def _fuse_each(
-        self, find: Callable[[], Iterable[Iterable[Step]]], then: Callable[[Step, list[Node]], bool]
-    ) -> None:
+    def _fuse_each(self, find: Callable[[], Iterable[Iterable[Step]]]) -> None:
         """`find` gives the steps that could serve each place, best first. A replacement outdates them all."""
-        while True:
-            tried = ((step, steps.replace(step, self.is_layer)) for place in find() for step in place)
-            step, results = next(((step, results) for step, results in tried if results), (None, None))
-            if step is None or results is None:
-                return
-            self.note(step, is_inner=not then(step, results))
+        while step := next((step for place in find() for step in place if steps.replace(step, self.is_layer)), None):
+            self.note(step)
 
     def _fuse_attention(self, graph: Graph) -> None:
         def projections() -> Iterator[Iterable[Step]]:
             nodes = list(graph.nodes)
             for three in attention.find_projections([node for node in nodes if self.is_bare_layer(node)]):
                 later = nodes[nodes.index(min(three.layers)) :][:_ATTENTION_NODES]
-                norms = {norm.x: norm for norm in find_norms(later, self.is_vector)}
-                rotaries = {rotary.x: rotary for rotary in find_rotaries(later)}
-                yield attention.projection_steps(three, norms, rotaries, self.argument_for, self.name_of)
+                if attention.meet(three.parts, later):
+                    norms = {norm.x: norm for norm in find_norms(later, self.is_vector)}
+                    rotaries = {rotary.x: rotary for rotary in find_rotaries(later)}
+                    yield attention.projection_steps(three, norms, rotaries, self.argument_for, self.name_of)
 
-        def mark_input(step: Step, results: list[Node]) -> bool:
-            results[0].all_input_nodes[0].meta["multiplies"] = True
-            return _reshape_later_views(step, results)
+        self._fuse_each(projections)
+        self._fuse_each(lambda: [attention.rotary_steps(list(find_rotaries(list(graph.nodes))))])
 
-        self._fuse_each(projections, mark_input)
-        self._fuse_each(lambda: [attention.rotary_steps(list(find_rotaries(list(graph.nodes))))], _reshape_later_views)
+    def _is_product(self, node: Node) -> bool:
+        return self.is_layer(node) or bool(node.meta.get("is_mlp") or node.meta.get("multiplies"))
 
-    def _only_multiplies(self, user: Node, x: Node) -> bool:
-        is_product = self.is_layer(user) or (user.meta.get("is_mlp") and user.args.count(x) == 1)
-        return bool(is_product or user.meta.get("multiplies")) and user.args[0] is x
+    def _feeds_only_products(self, y: Node) -> bool:
+        """As their input, and under the autocast state in which it is made."""
+        users = [user for user in y.users if not _reads_shape(user)]
+        is_input = (user.args[0] is y and (user.args.count(y) == 1 or not user.meta.get("is_mlp")) for user in users)
+        between = nodes_between(y, max(users, default=y))
+        return (
+            all(map(self._is_product, users))
+            and all(is_input)
+            and all(self._is_product(one) or has_no_effect(one) for one in between)
+        )
 
     def _norm_steps(self, norm: Norm) -> Iterator[Step]:
-        users = norm.result.users
-        feeds_products = all(_reads_shape(user) or self._only_multiplies(user, norm.result) for user in users)
-        function, outputs = functools.partial(normalize, norm.formula, feeds_products), (norm.result, norm.x)
-        if _is_sum(norm.x):
-            args = (*norm.x.args, norm.weight, norm.bias)
-            yield Step(f"{norm.formula}(x + residual)", function, args, norm.nodes | {norm.x}, outputs)
-        yield Step(str(norm.formula), function, (norm.x, None, norm.weight, norm.bias), norm.nodes, outputs)
-
-    def _pass_on(self, step: Step, results: list[Node]) -> bool:
-        """Later sums take x from the norm, whose backward kernel then adds their gradient to its own."""
-        x, passed = step.outputs[1], results[1]
-        later = [user for user in x.users if user > passed and (_is_sum(user) or user.meta.get("is_mlp"))]
-        for user in later:
-            user.replace_input_with(x, passed)
-        return bool(later)
-
-
-def _reshape_later_views(step: Step, results: list[Node]) -> bool:
-    """The rotation's results have the tokens before the heads in memory, which the code's own may not have had."""
-    reached = [
-        new for old, new in zip(step.outputs, results, strict=True) if operation(old) in ("add", "to", "cat", "mul")
-    ]
-    for node in reached:  # grows as it goes
-        for user in node.users:
-            if user.target == "view" and not any(isinstance(one, torch.dtype) for one in user.args):
-                user.target = "reshape"
-            elif user not in reached and len(reached) < _ATTENTION_NODES:
-                reached.append(user)
-    return False
+        x, outputs = norm.x, (norm.result, norm.x)
+        others = [user for user in x.users if user not in norm.nodes and operation(user) not in ("getattr", "size")]
+        later = [user for user in others if user > min(node for node in norm.nodes if not node.meta.get("is_metadata"))]
+        sums = tuple(user for user in later if _is_sum(user) or user.meta.get("is_mlp"))
+        is_only_read = all(user in sums or self._is_product(user) for user in later)
+        # An argument that no connection goes round here probably has one in the caller, which may write `x += ...`.
+        may_change = not is_only_read or (x.op == "placeholder" and not sums)
+        function = functools.partial(normalize, norm.formula, self._feeds_only_products(norm.result), may_change)
+        # The fused sum is no ancestor of the norm in autograd's graph, which only code outside could notice.
+        if _is_sum(x) and is_only_read and others == later:
+            args = (*x.args, norm.weight, norm.bias)
+            yield Step(f"{norm.formula}(x + residual)", function, args, norm.nodes | {x}, outputs)
+        args = (x, None, norm.weight, norm.bias)
+        yield Step(str(norm.formula), function, args, norm.nodes, outputs, takers=sums if is_only_read else ())

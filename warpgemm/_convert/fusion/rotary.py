@@ -36,6 +36,7 @@ class Rotary:
     nodes: frozenset[Node]
     tables: frozenset[Node]  # that give cos and sin their heads' dimension. The queries and the keys share these
     result: Node
+    is_contiguous: bool  # as `cat` leaves it; otherwise the result lies in memory as x does
 
     @property
     def angles(self) -> tuple[Any, ...]:
@@ -105,7 +106,7 @@ def _whole(total: Node) -> Rotary | None:
             for turned, sin in _operands(crossed, "mul"):
                 if found := _turn(x, turned):
                     nodes = frozenset([*found[1], straight, crossed, total])
-                    return Rotary(found[0], x, cos, sin, None, nodes, frozenset(), total)
+                    return Rotary(found[0], x, cos, sin, None, nodes, frozenset(), total, total.args[0] is crossed)
     return None
 
 
@@ -122,7 +123,14 @@ def _with_other_columns(rotary: Rotary) -> Rotary:
         return rotary
     if (x := parts[1].args[0]) is not rotary.x.args[0]:
         return rotary
-    return replace(rotary, x=x, columns=first.stop, nodes=rotary.nodes | {rotary.x, parts[1], joined}, result=joined)
+    return replace(
+        rotary,
+        x=x,
+        columns=first.stop,
+        nodes=rotary.nodes | {rotary.x, parts[1], joined},
+        result=joined,
+        is_contiguous=True,
+    )
 
 
 def _with_cast(rotary: Rotary) -> Rotary:

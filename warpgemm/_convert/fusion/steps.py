@@ -31,6 +31,9 @@ class Step:
     nodes: frozenset[Node]
     outputs: tuple[Node, ...]
     layers: tuple[Any, ...] = ()  # among `args`
+    # Later users of an input that is also an output, which take it from the step. Backward, the step's kernel then adds
+    # their gradient to its own.
+    takers: tuple[Node, ...] = ()
 
 
 def _operate(name: str, first: Any, second: Any) -> Any:
@@ -75,6 +78,8 @@ def _with_fallback(step: Step, inputs: Sequence[Node]) -> Callable[..., Any]:
     function, original, formula, count = step.function, _extracted(step, inputs), step.formula, len(step.args)
 
     def fused_step(*values: Any) -> Any:
+        if torch._C._is_tracing():  # torch.jit.trace would warn of each check of a shape
+            return original(None, *values[count:])
         results = function(*values[:count])
         if not isinstance(results, str):
             return results
@@ -85,26 +90,28 @@ def _with_fallback(step: Step, inputs: Sequence[Node]) -> Callable[..., Any]:
     return fused_step
 
 
-def replace(step: Step, is_layer: Callable[[Node], bool]) -> list[Node] | None:
-    """The nodes that now hold the outputs; or None, with the graph unchanged, if the step has no sound place."""
+def replace(step: Step, is_layer: Callable[[Node], bool]) -> bool:
+    """Returns False, with the graph unchanged, if the step has no sound place."""
     nodes, graph = step.nodes, step.outputs[0].graph
     made = [node for node in step.outputs if node in nodes]
     inputs = sorted({one for node in nodes for one in node.all_input_nodes} - nodes)
     first = min(node for node in nodes if not node.meta.get("is_metadata"))  # which may lie far ahead, in a prologue
     place = max(first, inputs[-1].next)
     if not is_closed(nodes, made) or any(user < place for node in made for user in node.users if user not in nodes):
-        return None
+        return False
     if not all(node in nodes or has_no_effect(node) or is_layer(node) for node in nodes_between(first, max(nodes))):
-        return None
+        return False
 
     with graph.inserting_before(place):
         call = graph.call_function(_with_fallback(step, inputs), (*step.args, *inputs))
         results = [graph.call_function(operator.getitem, (call, number)) for number in range(len(step.outputs))]
-    call.meta["has_no_effect"] = True
+    call.meta.update(has_no_effect=True, multiplies=bool(step.layers))
     for old, new in zip(step.outputs, results, strict=True):
         new.meta.update({key: old.meta[key] for key in ("example_value", "scopes") if key in old.meta})
         if old in nodes:
             old.replace_all_uses_with(new, lambda user: user not in nodes)
+        else:
+            old.replace_all_uses_with(new, lambda user: user in step.takers and user > call)
     for node in sorted(nodes, reverse=True):
         graph.erase_node(node)
-    return results
+    return True

@@ -89,6 +89,8 @@ class Value(_Symbol):
             return lambda *args, **kwargs: recording.call_unknown(self, name, args, kwargs)  # a cache's, say
         if name.startswith("_") or not callable(getattr(Tensor, name, None)):
             raise UnfollowableError(f"reads a tensor's {name}")
+        if self.node.op == "placeholder":  # another object's method of that name may do anything
+            recording.assume_tensor(self)
         record = (
             recording.record_metadata
             if name in ("numel", "nelement", "stride") or name.startswith("is_")

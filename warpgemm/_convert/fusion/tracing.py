@@ -136,10 +136,12 @@ class Trace:
         if self._tests_for_none and self._may_hide_none():
             raise UnfollowableError("may test an argument, or another module's result, for None")
         # Guards are checked before the method runs, so no module that it calls may change one meanwhile.
-        if not any(node.target is call_module for node in self._recording.graph.nodes):
+        callers = {node.target for node in self._recording.graph.nodes if node.target in (call_module, call_unknown)}
+        if not callers:
             return
         modules = list(self.objects[()].modules())
-        kinds = {kind for one in (*modules, *self.objects.values()) for kind in type(one).__mro__}
+        shared = self.objects.values() if call_module in callers else ()  # such as a configuration
+        kinds = {kind for one in (*modules, *shared) for kind in type(one).__mro__}
         members = [member for kind in kinds if not _is_torchs(kind) for member in vars(kind).values()]
         hooks = [hook for one in modules for hook in (*one._forward_pre_hooks.values(), *one._forward_hooks.values())]
         stored = stored_names(codes_of([*members, *hooks], with_helpers=True)) - {"training"}
@@ -269,6 +271,8 @@ class Trace:
         """The callee may do anything to tensors, and to a module that it is given."""
 
         def real(symbol: Any) -> Any:
+            if isinstance(symbol, (list, dict)):  # a graph would build a copy
+                raise UnfollowableError("passes a list or a dictionary to code that may change it")
             key = next((key for key, known in self._symbols.items() if known is symbol), None)
             if isinstance(symbol, Attribute) and isinstance(key, tuple):
                 self._unknown_callees.append(key)
@@ -279,6 +283,8 @@ class Trace:
         result = self._recording.record(
             call_unknown, owner, method, kwargs.get(OTHER_KEYWORDS), *map(real, args), **named
         )
+        # Attention functions and caches get transposed heads from most models.
+        result.node.meta["takes_any_layout"] = method in (None, "update")
         self._recording.note_change()
         return result
 
