@@ -113,6 +113,7 @@ class LayerCase:
         gc.collect()
         torch.cuda.empty_cache()
         torch.compiler.reset()
+        torch._dynamo.config.recompile_limit = 64  # a layer that fills a cache is compiled once for each index
         steps = {name: set_up() for name, set_up in self.contenders().items()}
         results: dict[str, Tensor] = {name: step().float() for name, step in steps.items()}
         for name, result in results.items():
@@ -135,7 +136,7 @@ def cases() -> Iterator[LayerCase]:
     for name in ("Llama-3.2-1B", "Qwen3-0.6B", "Llama-3-8B", "Gemma-3-1B"):
         yield LayerCase("training step", name, models.training, both, has_loss=True)
     yield LayerCase("LoRA step", "Llama-3.2-1B", _under_autocast, both, has_loss=True, has_adapters=True)
-    yield LayerCase("prefill", "Llama-3.2-1B", _prefill, whole)
+    yield LayerCase("prefill", "Llama-3.2-1B", _prefill, both)
     yield LayerCase("decode step", "Llama-3.2-1B", partial(models.decode, 1), whole)
     yield LayerCase("decode step, 8B", "Llama-3-8B", partial(models.decode, 1))
     yield LayerCase("generate", "Llama-3.2-1B", _generate)

@@ -93,10 +93,8 @@ struct Backward128x192Wide : PingPong<Shape<128, 192>, 4, 64, 4, Shape<1, 2>> {}
 struct Backward128x192     : PingPong<Shape<128, 192>, 4, 32, 8, Shape<1, 2>> {};
 struct Backward128x128     : PingPong<Shape<128, 128>, 5, 64, 4> {};
 
-struct Gated128x192 : PingPong<Shape<128, 192>, 4, 32, 4, Shape<2, 1>> {};
-
-// The loss's epilogues are long, and their vectors take shared memory from the staging buffers.
-struct Logits128x192 : PingPong<Shape<128, 192>, 5, 32, 2, Shape<2, 1>> {};
+// For the loss and for gates. Their epilogues are long, and their vectors take shared memory from the staging buffers.
+struct Deep128x192 : PingPong<Shape<128, 192>, 5, 32, 2, Shape<2, 1>> {};
 
 // A packed weight's rows are wgmma's 64, so here it is N that divides among the warpgroups, and M that can be 16.
 // Clusters of four read the least from L2, but leave some SMs idle: they win where that costs no further wave.

@@ -30,8 +30,8 @@ void add_limited(auto& table) {
 }
 
 WARPGEMM_FAMILY(output_layer, fp16, bf16) {
-  add_limited<Half, kK, kK, epilogue::Logits, Lean<Logits128x192>>(table);
-  add_limited<Half, kK, kK, epilogue::LogitGradient, Lean<Logits128x192>>(table);
+  add_limited<Half, kK, kK, epilogue::Logits, Lean<Deep128x192>>(table);
+  add_limited<Half, kK, kK, epilogue::LogitGradient, Lean<Deep128x192>>(table);
   // The gradients of x and of the weight.
   add_limited<Half, kK, kMN, epilogue::Linear<>, Unactivated<Cooperative128x256Cluster2>,
               Unactivated<Cooperative128x192>>(table);

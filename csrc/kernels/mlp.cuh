@@ -9,9 +9,9 @@ namespace warpgemm::kernels {
 
 WARPGEMM_FAMILY(hidden_layer, fp16, bf16) {
   using epilogue::Gated;
-  // The first is for large layers with adapters, which the swapped kernel does not take.
-  add_hopper<Half, kK, kK, Gated, Lean<Logits128x192>, Lean<Gated128x192>, Lean<Cooperative128x256Cluster2>,
-             PingPong128x128, Cooperative64x128, Cooperative64x64, Cooperative16x64>(table);
+  // Adapters need the first for large layers, since the swapped kernel does not take them.
+  add_hopper<Half, kK, kK, Gated, Lean<Deep128x192>, PingPong128x128, Cooperative64x128, Cooperative64x64,
+             Cooperative16x64>(table);
   using Interleaved = MmaSync<Half, 16, 16, Shape<1, 2>>;  // so that a warp has columns of both halves of B
   add_multistage<Interleaved, Large<3>, Gated>(table, 1024);
   add_multistage<Interleaved, Small<4>, Gated>(table, 1024);

@@ -25,6 +25,7 @@ LAYERS = [
     "fp8",
     "functions",
     "losses",
+    "attention_inputs",
 ]
 
 

@@ -36,22 +36,25 @@ def _is_named(function: Any, module: str, name: str) -> bool:
     return getattr(function, "__qualname__", None) == name and function.__globals__.get("__name__") == module
 
 
-def _static_layer(cache: Any, index: Any) -> Any:
+def _layer_of(cache: Any, index: Any, kind: str) -> Any:
+    """If it is of that class of transformers', and `cache.update` would only pass the call on to it."""
     layers = getattr(cache, "layers", None)
     if type(layers) is not list or type(index) is not int or index >= len(layers):
         return None
     layer = layers[index]
-    is_static = (
-        type(layer).__name__ == "StaticLayer"
-        and _is_named(layer.update, "transformers.cache_utils", "StaticLayer.update")
+    is_known = (
+        type(layer).__name__ == kind
+        and _is_named(layer.update, "transformers.cache_utils", f"{kind}.update")
         and _is_named(cache.update, "transformers.cache_utils", "Cache.update")
     )
-    return layer if is_static and layer.is_initialized and not cache.offloading else None
+    return layer if is_known and not cache.offloading else None
 
 
 def update_cache(cache: Any, keys: Any, values: Any, index: Any) -> Any:
-    """`cache.update(keys, values, index)`, in one launch if the cache is static."""
-    if not torch.compiler.is_compiling() and (layer := _static_layer(cache, index)) is not None:
+    """`cache.update(keys, values, index)`: one launch if it is static, and no `cat` if it is dynamic and empty."""
+    if torch.compiler.is_compiling() or not (is_ordinary(keys) and is_ordinary(values)):
+        return cache.update(keys, values, index)
+    if (layer := _layer_of(cache, index, "StaticLayer")) is not None and layer.is_initialized:
         tensors = (layer.keys, layer.values, getattr(layer, "cumulative_length", None), keys, values)
         if (
             all(is_ordinary(tensor) and not tensor.requires_grad for tensor in tensors)
@@ -60,10 +63,12 @@ def update_cache(cache: Any, keys: Any, values: Any, index: Any) -> Any:
         ):
             _append_to_cache(*tensors)
             return layer.keys, layer.values
-    if (
-        type(cache).__name__ == "DynamicCache" and is_ordinary(keys) and keys.shape[-2] > 1
-    ):  # `cat` copies transposed heads slowly
-        keys, values = keys.contiguous(), values.contiguous()
+    elif keys.dim() == 4 and keys.shape[2] > 1 and (layer := _layer_of(cache, index, "DynamicLayer")) is not None:
+        if not layer.is_initialized and keys.dtype == values.dtype:
+            layer.lazy_initialization(keys, values)
+            layer.keys, layer.values = (one.clone(memory_format=torch.contiguous_format) for one in (keys, values))
+            return layer.keys, layer.values
+        keys, values = keys.contiguous(), values.contiguous()  # `cat` copies transposed heads slowly
     return cache.update(keys, values, index)
 
 
