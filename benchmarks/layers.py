@@ -4,7 +4,7 @@ import copy
 import gc
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -41,7 +41,7 @@ def _compiled_by_layer(model: Any) -> Any:
     for module in model.modules():
         if isinstance(module, transformers.GradientCheckpointingLayer):
             module.compile(dynamic=False)
-        elif isinstance(module, transformers.GenerationMixin):
+        elif isinstance(module, transformers.PreTrainedModel) and module.can_generate():
             module.loss_function = torch.compile(module.loss_function, dynamic=False)
             module.model.norm.compile(dynamic=False)
     return model
@@ -82,7 +82,7 @@ class LayerCase:
     work: str
     model: str
     step: Callable[[nn.Module, Inputs], Step]
-    compilers: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
+    compilers: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     has_loss: bool = False
     has_adapters: bool = False
     suite: str = "layers"
@@ -93,12 +93,12 @@ class LayerCase:
             original, inputs = models.build(self.model)
         if self.has_adapters:
             settings = peft.LoraConfig(r=16, target_modules="all-linear")
-            original = peft.get_peft_model(original, settings)  # type: ignore[arg-type]
+            original = peft.get_peft_model(original, settings)
 
         def set_up(change: Callable[[Any], Any]) -> Step:
             return self.step(change(_sharing_weights(original)), inputs)
 
-        changes = {
+        changes: dict[str, Callable[[Any], Any]] = {
             "warpgemm": partial(wg.convert, fuse_loss=self.has_loss),
             EAGER: lambda model: model,
             **self.compilers,

@@ -30,7 +30,7 @@ SMALL = {
     **{"num_key_value_heads": 2, "num_experts_per_tok": 2, "head_dim": 16, "rotary_dim": 8, "vocab_size": 256},
     **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "image_size": 64},
 }
-KINDS = {
+KINDS: dict[str, tuple[Any, Any]] = {
     "decoder": (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, transformers.AutoModelForCausalLM),
     "encoder": (modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, transformers.AutoModelForMaskedLM),
     "vision": (
@@ -103,13 +103,12 @@ def main() -> None:
     parser.add_argument(
         "types", nargs="*", help="such as llama (default: all decoders, encoders and image classifiers)"
     )
-    kinds = {name: kind for kind, (names, _) in reversed(KINDS.items()) for name in names} | dict.fromkeys(
-        KINDS["encoder"][0], "encoder"
-    )
+    kinds = {name: kind for kind, (names, _) in reversed(KINDS.items()) for name in names}
+    kinds |= dict.fromkeys(KINDS["encoder"][0], "encoder")
     chosen = parser.parse_args().types or sorted(kinds)
     if unknown := [name for name in chosen if name not in kinds]:
         parser.error(f"{unknown[0]!r} is no type of decoder, encoder or image classifier in transformers")
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     totals = Counter[str]()
     for name in chosen:

@@ -67,7 +67,7 @@ def _vit() -> tuple[nn.Module, Inputs]:
 
 
 def _decoder(config: Any, sequences: int = 4, tokens: int = 2048) -> tuple[nn.Module, Inputs]:  # noqa: ANN401
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     return model, {"input_ids": torch.randint(config.vocab_size, (sequences, tokens)), "use_cache": False}
 
 

@@ -15,7 +15,7 @@ from warpgemm._layer.norms import is_ordinary
 # ruff: noqa: ANN401 - objects of another library
 
 _append_to_cache = torch.ops.warpgemm._append_to_cache.default
-_CUDNN = int(torch.nn.attention.SDPBackend.CUDNN_ATTENTION)  # the one fused backend that shares heads under a mask
+_CUDNN = torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value  # the one fused backend that shares heads under a mask
 
 # Beside a mask, these keywords do not change what `sdpa_attention_forward` computes.
 _IDLE_KEYWORDS = frozenset(
@@ -55,7 +55,7 @@ def update_cache(cache: Any, keys: Any, values: Any, index: Any) -> Any:
     if torch.compiler.is_compiling() or not (is_ordinary(keys) and is_ordinary(values)):
         return cache.update(keys, values, index)
     if (layer := _layer_of(cache, index, "StaticLayer")) is not None and layer.is_initialized:
-        tensors = (layer.keys, layer.values, getattr(layer, "cumulative_length", None), keys, values)
+        tensors: tuple[Any, ...] = (layer.keys, layer.values, getattr(layer, "cumulative_length", None), keys, values)
         if (
             all(is_ordinary(tensor) and not tensor.requires_grad for tensor in tensors)
             and layer.keys.shape == layer.values.shape

@@ -55,7 +55,7 @@ def _tables(
     elif not (cos.dim() == 3 and axis == formula.heads_axis) and (cos.dim(), axis, formula.heads_axis) != (2, 1, None):
         return "cos and sin differ from head to head"
     sequences, tokens, head_dim = heads
-    *_, own_sequences, own_tokens, rotated = (1, *cos.shape)
+    own_sequences, own_tokens, rotated = [1, *cos.shape][-3:]
     if (
         own_sequences not in (1, sequences)
         or own_tokens not in (1, tokens)

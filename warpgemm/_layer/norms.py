@@ -91,13 +91,6 @@ def normalize(
         dtype = narrow
     if may_change and torch.is_grad_enabled() and (x.requires_grad or parameter.requires_grad):
         x = x if formula.keeps_input and not (autocasts and x.itemsize == 2) else x.clone()
-    results: tuple[Tensor, Tensor]
-    if formula.is_centered:
-        results = _add_layer_norm(
-            x, residual, weight, bias, eps=formula.eps, weight_offset=formula.weight_offset, out_dtype=dtype
-        )
-    else:
-        results = _add_rms_norm(
-            x, residual, weight, eps=formula.eps, weight_offset=formula.weight_offset, out_dtype=dtype
-        )
-    return results
+    op, parameters = (_add_layer_norm, (weight, bias)) if formula.is_centered else (_add_rms_norm, (weight,))
+    y, total = op(x, residual, *parameters, eps=formula.eps, weight_offset=formula.weight_offset, out_dtype=dtype)
+    return y, total

@@ -59,7 +59,7 @@ def _stack(layers: Sequence[AdaptedLayer], x: Maybe, dtype: torch.dtype) -> _Sta
     rank = sum(adapter.a.shape[0] for adapter in adapters)
     padding = -rank % _RANK_STEP if rank else _RANK_STEP
     blocks = [_joined([one.b * one.scale for one in layer.adapters] or [layer.weight[:, :0]], 1) for layer in layers]
-    b = (blocks[0] if len(blocks) == 1 else torch.block_diag(*blocks)).to(dtype)  # type: ignore[no-untyped-call]
+    b = (blocks[0] if len(blocks) == 1 else torch.block_diag(*blocks)).to(dtype)
     b = F.pad(b, (0, padding)) if padding else b
     if x is not None and has_dropout(layers):
         narrow = _joined([linear(one.dropout(x) if one.dropout else x, one.a) for one in adapters], -1)

@@ -142,8 +142,8 @@ def projection_steps(
             continue
         ordered = layers if three.cuts else tuple(layers[one.number] for one in (q, k, v))
         own = heads.HeadsFormula(
-            q.norm and q.norm.formula,
-            q.rotary and q.rotary.formula,
+            q.norm.formula if q.norm else None,
+            q.rotary.formula if q.rotary else None,
             (q.is_transposed, k.is_transposed, v.is_transposed),
             tuple(one.is_contiguous and not _takes_any_layout(one.result) for one in (q, k, v)),
         )

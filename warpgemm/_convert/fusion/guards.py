@@ -59,9 +59,8 @@ def lacks_key(value: Mapping[str, nn.Module], expected: str) -> bool:
 def is_followed(value: Any, expected: tuple[Any, types.FunctionType]) -> bool:
     """A module whose `forward` was followed, and so is not called."""
     kind, forward = expected
-    if type(value) is not kind and (
-        own_class(value) is not kind or original_function(type(value).forward) is not forward
-    ):
+    actual: Any = type(value)
+    if actual is not kind and (own_class(value) is not kind or original_function(actual.forward) is not forward):
         return False
     return kind.forward is forward and is_unhooked(value)
 

@@ -74,7 +74,7 @@ def _is_allowed(node: Node) -> bool:
 
 
 def _recipe(operands: Sequence[Node], nodes: Sequence[Node]) -> Recipe:
-    numbers = {node: _Operand(number) for number, node in enumerate([*operands, *nodes])}
+    numbers: dict[Node, Any] = {node: _Operand(number) for number, node in enumerate([*operands, *nodes])}
 
     def frozen(value: Any) -> Any:
         return tuple(map(frozen, value)) if isinstance(value, (list, tuple)) else map_arg(value, numbers.__getitem__)

@@ -78,7 +78,7 @@ def _pairs_are_adjacent(x: Node, nodes: Sequence[Node], columns: int) -> bool | 
     except (AttributeError, IndexError, RuntimeError, TypeError):
         return None
     for are_adjacent, pairs, member in ((False, (2, -1), -2), (True, (-1, 2), -1)):
-        first, second = probe.unflatten(-1, pairs).unbind(member)  # type: ignore[no-untyped-call]
+        first, second = probe.unflatten(-1, pairs).unbind(member)
         turned = values[nodes[-1]]
         if isinstance(turned, Tensor) and torch.equal(turned, torch.stack((-second, first), member).flatten(-2)):
             return are_adjacent
@@ -121,7 +121,8 @@ def _with_other_columns(rotary: Rotary) -> Rotary:
     first, rest = last_slice(rotary.x), last_slice(parts[1])
     if first is None or first.stop is None or (first, rest) != (slice(first.stop), slice(first.stop, None)):
         return rotary
-    if (x := parts[1].args[0]) is not rotary.x.args[0]:
+    x: Any = rotary.x.args[0]
+    if parts[1].args[0] is not x:
         return rotary
     return replace(
         rotary,
