@@ -52,7 +52,7 @@ def test_a_development_build_takes_a_dtype_a_feature_or_a_family():
     }
     assert {dtype for _, dtype in selected("bf16")} == {"bf16"}
     assert sources.select(" ") == sources.families()
-    with pytest.raises(ValueError, match="WARPGEMM_KERNELS holds 'fp4'; choose among fp16, bf16, .*backward"):
+    with pytest.raises(ValueError, match=r"WARPGEMM_KERNELS holds 'fp4'; choose among fp16, bf16, .*backward"):
         sources.select("fp4")
     with pytest.raises(ValueError, match="none of those families has that dtype"):
         sources.select("wmma_and_simt bf16")

@@ -9,7 +9,7 @@
 namespace warpgemm::ops {
 
 struct SavedInput {
-  static constexpr std::int64_t kFewestBytes = std::int64_t{24} << 20;  // that are worth another launch
+  static constexpr std::int64_t kFewestBytes = std::int64_t{24} * 1024 * 1024;  // that are worth another launch
 
   Tensor x;       // the input, or the norm's
   Tensor weight;  // the norm's, if it is to run again

@@ -13,7 +13,7 @@ struct AppendToCache {
   static constexpr const char* kSchema =
       "_append_to_cache(Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor(c!) length, Tensor keys, Tensor values) "
       "-> ()";
-  static constexpr std::int64_t kMostElements = 1 << 17;  // that one block copies faster than ATen's launches take
+  static constexpr std::int64_t kMostElements = 131072;  // that one block copies faster than ATen's launches take
 
   static void check(const Tensor& key_cache, const Tensor& value_cache, const Tensor& length, const Tensor& keys,
                     const Tensor& values) {

@@ -78,7 +78,7 @@ def _with_fallback(step: Step, inputs: Sequence[Node]) -> Callable[..., Any]:
     function, original, formula, count = step.function, _extracted(step, inputs), step.formula, len(step.args)
 
     def fused_step(*values: Any) -> Any:
-        if torch._C._is_tracing():  # torch.jit.trace would warn of each check of a shape
+        if torch.jit.is_tracing():  # which would warn of each check of a shape
             return original(None, *values[count:])
         results = function(*values[:count])
         if not isinstance(results, str):
