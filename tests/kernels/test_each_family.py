@@ -2,12 +2,14 @@
 
 import re
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 from support.blocks import GATED_MLP, MLP
 from support.kernel_runner import each_kernel, kernel_params
-from support.oracle import among_nans, assert_linear, assert_within, expect, layer, relative_error
+from support.layer import assert_same_function, norm, qkv, qkv_tensors
+from support.oracle import among_nans, assert_linear, assert_within, expect, layer, randn, relative_error
 from support.packed import SCHEMES, exact_weight, packed_layer
 from support.table import check_kernel
 
@@ -80,3 +82,16 @@ def test_quantizing_and_unpacking(scheme, k):
     with wg.use_arch(wg.Arch.Sm89) if torch.cuda.get_device_capability() == (9, 0) else nullcontext():  # without TMA
         packed(x.requires_grad_()).sum().backward()
     assert relative_error(x.grad, exact_weight(packed).sum(0).expand_as(x)) < 0.006
+
+
+@pytest.mark.parametrize("columns", [24, 1160, 8192])
+def test_a_norm_and_its_gradients(columns):
+    shapes = {"x": (700, columns), "residual": (700, columns), "weight": (columns,), "bias": (columns,)}
+    tensors = {name: randn(*shape, device="cuda", dtype=torch.bfloat16) for name, shape in shapes.items()}
+    assert_same_function(wg.add_layer_norm, partial(norm, centered=True), tensors, eps=1e-5)
+
+
+def test_rotating_heads_and_its_gradients():
+    tensors = qkv_tensors((3, 37), (5, 2, 2), 80, 64, "cuda", torch.bfloat16, norms=True, angles=(37, 32))
+    with wg.use_arch(wg.Arch.Sm80):  # without TMA
+        assert_same_function(wg.qkv_linear, qkv, tensors, head_dim=80)

@@ -12,6 +12,7 @@ from support.oracle import gpu_kernels, our_ops, profiled, relative_error
 from support.workflows import adapt, assert_same_step, pretrained, rewritten
 
 import warpgemm as wg
+from warpgemm._convert.fusion import guards
 
 ROTARY, HEAD_NORMS = "with the rotary embedding", "with a norm for each head and the rotary embedding"
 WIDE = {**DECODER, "hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
@@ -280,3 +281,14 @@ def test_a_trained_model_keeps_its_perplexity(device):
         exact = copy.deepcopy(model).float()(x, labels=x).loss
         assert abs(wg.convert(model, force=True)(x, labels=x).loss - exact) < 0.02
     assert ROTARY in wg.report(model)
+
+
+def test_a_layer_checks_one_programs_guards_once_it_has_met_its_kind_of_call(monkeypatch):
+    model = wg.convert(hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER)))
+    tokens, checks, first_failed = torch.randint(50, (2, 5)), [], guards.first_failed
+    monkeypatch.setattr(guards, "first_failed", lambda *args: checks.append(args[0]) or first_failed(*args))
+    for use_cache in (False, True, False):
+        model(tokens, use_cache=use_cache)
+        checks.clear()
+        model(tokens, use_cache=use_cache)
+        assert len(checks) == len(set(checks)) == len(model.model.layers) + 1

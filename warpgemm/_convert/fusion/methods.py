@@ -87,6 +87,8 @@ class Method:
     orders: tuple[tuple[Program, ...], tuple[Program, ...]]  # in which they are tried: in eval mode, and in training
     force: bool
     limit: str  # what a call must do to be fused, for people; or empty
+    # Eager calls' own orders, by the training mode, in which a program that has run comes before its equals.
+    _recent: dict[bool, tuple[Program, ...]] = field(default_factory=dict, compare=False)
 
     @property
     def programs(self) -> tuple[Program, ...]:
@@ -113,7 +115,9 @@ class Method:
             reason = "passed a nested tensor or a tensor subclass"
         else:
             first = inputs[0] if inputs else None
-            for program in self.orders[1 if module.training else 0]:
+            order = self.orders[1 if module.training else 0]
+            order = order if is_compiling else self._recent.get(module.training, order)
+            for program in order:
                 if program.suits(module) and program.obstacle(module, self.force, first) is None:
                     outer_refusals = 0 if is_compiling else len(refusals)
                     try:
@@ -123,10 +127,20 @@ class Method:
                         continue
                     if not is_compiling:
                         _note_fused_call(module, outer_refusals)
+                    if not is_compiling and reason is not None:
+                        self._recent[module.training] = _preferring(program, order)
                     return result
         if reason is not None and not is_compiling:
             unfused_calls[module] = reason
         return function(module, *args, **kwargs)
+
+
+def _preferring(program: Program, order: tuple[Program, ...]) -> tuple[Program, ...]:
+    """Moves it ahead of the programs before it that fuse the same, as those for calls with and without a cache do."""
+    place = end = next(number for number, one in enumerate(order) if one is program)
+    while place > 0 and order[place - 1].formulas == program.formulas:
+        place -= 1
+    return *order[:place], program, *order[place:end], *order[end + 1 :]
 
 
 def _note_fused_call(module: nn.Module, outer_refusals: int) -> None:
