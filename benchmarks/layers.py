@@ -113,7 +113,6 @@ class LayerCase:
         gc.collect()
         torch.cuda.empty_cache()
         torch.compiler.reset()
-        torch._dynamo.config.recompile_limit = 64  # a layer that fills a cache is compiled once for each index
         steps = {name: set_up() for name, set_up in self.contenders().items()}
         results: dict[str, Tensor] = {name: step().float() for name, step in steps.items()}
         for name, result in results.items():

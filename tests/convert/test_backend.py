@@ -237,7 +237,7 @@ def test_it_takes_inductors_modes():
                 y = compiled(x)
         assert relative_error(y, model(x)) < 0.02
     assert any("GraphLaunch" in event.name for event in events)
-    assert sum("warpgemm::" in name for name in gpu_kernels(events)) == 4
+    assert sum("warpgemm::" in name for name in gpu_kernels(events)) == 5  # four layers and a norm
 
 
 def test_a_mode_that_is_entered_later_is_obeyed():

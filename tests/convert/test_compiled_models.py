@@ -130,7 +130,7 @@ def test_an_aotinductor_package_runs(device, tmp_path):
         y = packaged(x)
     assert relative_error(y, model(x)) < (0.02 if device == "cuda" else 1e-5)
     assert any(event.name == "warpgemm::_gated" for event in events)
-    assert device == "cpu" or sum("warpgemm::" in name for name in gpu_kernels(events)) == 6
+    assert device == "cpu" or sum("warpgemm::" in name for name in gpu_kernels(events)) == 7  # six products and a norm
 
 
 def flops(work):

@@ -64,6 +64,10 @@ def test_a_layer_that_is_trained_beside_its_adapter_gets_its_gradient(device):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_fp32_adapters_on_a_bf16_model(device, autocast):
     ours, theirs, x = pair("llama", device, dtype=torch.bfloat16)
+    # At their full size, random adapters make attention so sharp that either model's errors are ten times as large,
+    # and differ threefold from one input to the next.
+    for name, parameter in [*ours.named_parameters(), *theirs.named_parameters()]:
+        parameter.data /= 16 if "lora_B" in name else 1
     exact = step(copy.deepcopy(theirs).double(), x)
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         steps = step(ours, x), step(theirs, x)

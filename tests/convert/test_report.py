@@ -121,7 +121,8 @@ def test_the_autocast_that_a_trainer_puts_around_forward_counts(device):
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     wg.convert(prepared)
     expected = 2 if device == "cuda" and parity.is_at_parity(x.device, torch.bfloat16, True) else 0
-    assert counts(prepared)["fused"] == our_ops(lambda: forward(prepared, x))["gated_mlp"] == expected
+    assert our_ops(lambda: forward(prepared, x))["gated_mlp"] == expected
+    assert counts(prepared)["fused"] == expected + bool(expected)  # and the last norm
 
 
 def test_our_own_block_is_left_while_a_layer_is_hooked():

@@ -27,7 +27,7 @@ def test_the_profiler_sees_each_instance_launch_a_kernel_of_its_own():
             check_kernel(index)
     products = [name for name in gpu_kernels(events) if "warpgemm::mainloop::" in name or "DotProductKernel" in name]
     assert len(set(products)) == len(_C._kernels())
-    dense = [name for name in products if "Limited<" not in name]  # a loss runs several products
+    dense = [name for name in products if "Limited<" not in name and "Qkv" not in name]  # these run several times
     assert len(set(dense)) == len(dense)
 
 

@@ -92,4 +92,4 @@ def test_the_report_says_that_cublas_runs():
         model(randn(4, 8, device="cuda"))
     assert any(event.name in ("aten::mm", "aten::addmm") for event in events)
     assert "ATen runs" in wg.report(model)
-    assert "0 fused, 0 converted" in wg.report(model)
+    assert "1 fused, 0 converted" in wg.report(model)  # the norm, which has no product
