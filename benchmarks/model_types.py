@@ -27,6 +27,7 @@ SMALL = {
     **dict.fromkeys(["num_attention_heads", "decoder_attention_heads", "encoder_attention_heads", "n_head"], 4),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
     **dict.fromkeys(["n_group", "topk_group"], 1),
+    **dict.fromkeys(["mamba_chunk_size", "mamba_d_state"], 16),  # or a scan in PyTorch takes tens of GiB
     **{"num_key_value_heads": 2, "num_experts_per_tok": 2, "head_dim": 16, "rotary_dim": 8, "vocab_size": 256},
     **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "image_size": 64},
 }
