@@ -3,6 +3,7 @@
 from warpgemm import _backend, _pickling
 from warpgemm._convert.conversion import convert, revert
 from warpgemm._convert.report import report
+from warpgemm._experts.functional import grouped_linear, moe
 from warpgemm._layer.functional import add_layer_norm, add_rms_norm, qkv_linear
 from warpgemm._linear.functional import explain, gemm, linear
 from warpgemm._linear.modules import FusedLinear, Linear
@@ -38,12 +39,14 @@ __all__ = [
     "gated_linear",
     "gated_mlp",
     "gemm",
+    "grouped_linear",
     "include_dir",
     "leave_sms_free",
     "linear",
     "linear_cross_entropy",
     "linear_log_probs",
     "mlp",
+    "moe",
     "prune",
     "qkv_linear",
     "quantize_rows",

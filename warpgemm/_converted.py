@@ -1,4 +1,4 @@
-"""The classes that `convert` moves blocks, `Conv1D` layers and language models to, and how their instances are pickled.
+"""The classes that `convert` moves blocks, experts, `Conv1D` layers and language models to, and how they are pickled.
 
 A pickle holds the original class and the instance's own state, and nothing of the fusion, which is found anew on
 loading. It names `warpgemm._converted.blank`, so that function stays here, and accepts every earlier version.
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from warpgemm._convert.fusion.methods import Method
 from warpgemm._convert.fusion.programs import fused_methods
 from warpgemm._convert.subclasses import original_class, own_class, replacement, subclass
+from warpgemm._experts.modules import Experts, is_experts
 from warpgemm._linear.functional import is_exporting_to_onnx, linear
 from warpgemm._linear.layers import is_conv1d
 from warpgemm._loss.models import deferring_logits, fuses_loss
@@ -29,6 +30,11 @@ def methods_of(module: nn.Module) -> tuple[Method, ...]:
     return getattr(type(module), "_warpgemm_methods", ())
 
 
+def experts_of(module: nn.Module) -> Experts | None:
+    """If it is a module of experts that `convert` has moved."""
+    return getattr(type(module), "_warpgemm_experts", None)
+
+
 def is_forced(module: nn.Module) -> bool:
     """Whether it was moved to one of these classes with `force`."""
     return getattr(type(module), "_warpgemm_force", False)
@@ -42,7 +48,7 @@ def _reduce(self: nn.Module, protocol: int) -> str | tuple[Any, ...]:
 
 
 def _converted_class(original: type, force: bool, methods: tuple[Method, ...], **functions: object) -> type:
-    key = (original, force, methods, *functions)
+    key = (original, force, methods, functions.get("_warpgemm_experts"), *functions)
     if (known := _classes.get(key)) is None:
         members = {"__reduce_ex__": _reduce, "_warpgemm_methods": methods, "_warpgemm_force": force, **functions}
         known = _classes[key] = subclass(original, members)
@@ -56,6 +62,13 @@ def _replacements(methods: tuple[Method, ...]) -> dict[str, Any]:
 def block_class(methods: tuple[Method, ...]) -> type:
     """With those methods fused."""
     return _converted_class(methods[0].original, methods[0].force, methods, **_replacements(methods))
+
+
+def experts_class(module: nn.Module, force: bool) -> type:
+    """For one of transformers' modules of experts."""
+    experts = Experts.of(module, force)
+    forward = replacement(experts.forward, experts.run)
+    return _converted_class(experts.original, force, (), forward=forward, _warpgemm_experts=experts)
 
 
 def language_model_class(original: Any, force: bool, methods: tuple[Method, ...]) -> type:  # noqa: ANN401
@@ -94,6 +107,9 @@ def blank(version: int, original: type[nn.Module], force: bool) -> nn.Module:
         self.__setstate__(state)
         if is_conv1d(self):
             self.__class__ = conv1d_class(original, force)
+            return
+        if is_experts(self):
+            self.__class__ = experts_class(self, force)
             return
         methods = fused_methods(self, force)[0] if all(map(vars, self.modules())) else ()
         if fuses_loss(self):

@@ -32,6 +32,12 @@ struct Unactivated : Config {
   static constexpr epilogue::ActivationSet kStagedActivations = epilogue::ActivationSet::None;
 };
 
+// For an expert's tokens, which it reads from where they lie.
+template <class Config>
+struct Gathering : Config {
+  static constexpr bool kGathersRows = true;
+};
+
 template <class Tile, int Stages, int SubtileColumns, int StagingBuffers, class Cluster = Shape<1, 1>>
 using Cooperative = HopperConfig<Schedule::Cooperative, Tile, Stages, SubtileColumns, StagingBuffers, Cluster>;
 
@@ -95,6 +101,14 @@ struct Backward128x128     : PingPong<Shape<128, 128>, 5, 64, 4> {};
 
 // For the loss and for gates. Their epilogues are long, and their vectors take shared memory from the staging buffers.
 struct Deep128x192 : PingPong<Shape<128, 192>, 5, 32, 2, Shape<2, 1>> {};
+
+// For groups of a few hundred rows, of which a cluster along M would waste twice as many.
+struct PingPong128x192Across : PingPong<Shape<128, 192>, 5, 32, 3, Shape<1, 2>> {};
+struct Backward128x128Across : PingPong<Shape<128, 128>, 5, 32, 6, Shape<1, 2>> {};
+struct Deep128x192Alone      : PingPong<Shape<128, 192>, 5, 32, 2> {};
+
+// An expert's backward epilogue does not fit beside 192 accumulator registers. A long K hides it here.
+struct Backward128x256 : Cooperative<Shape<128, 256>, 4, 32, 4, Shape<2, 1>> {};
 
 // A packed weight's rows are wgmma's 64, so here it is N that divides among the warpgroups, and M that can be 16.
 // Clusters of four read the least from L2, but leave some SMs idle: they win where that costs no further wave.

@@ -28,8 +28,8 @@ struct Huge : MultistageConfig<Shape<256, 128>, Shape<64, 64>, Stages, 1> {};
 template <int Stages>
 struct Small : MultistageConfig<Shape<64, 64>, Shape<32, 32>, Stages, 2> {};
 
-// For a packed weight, whose fragments take more registers.
-struct LargePacked : MultistageConfig<Shape<128, 128>, Shape<64, 32>, 3, 1> {};
+// For a packed weight's fragments, or a grouped scheduler, which take more registers.
+struct LargeInEightWarps : MultistageConfig<Shape<128, 128>, Shape<64, 32>, 3, 1> {};
 
 struct LargeSimt : MultistageConfig<Shape<128, 128>, Shape<64, 32>, 2, 1> {};
 

@@ -10,7 +10,7 @@ namespace warpgemm::kernels {
 template <Packing How, class Half, class Epilogue, class... HopperConfigs>
 void add_packed(auto& table, int mma_sync_rate) {
   add_hopper<Packed<How, Half>, kK, kK, Epilogue, HopperConfigs...>(table);
-  add_multistage<warp::PackedMmaPolicy<How, Half>, LargePacked, Epilogue>(table, mma_sync_rate);
+  add_multistage<warp::PackedMmaPolicy<How, Half>, LargeInEightWarps, Epilogue>(table, mma_sync_rate);
   add_multistage<warp::PackedMmaPolicy<How, Half>, FewRows, Epilogue>(table, mma_sync_rate / 2);
 }
 

@@ -63,6 +63,10 @@ template <class Epilogue>
 cudaError_t launch(const pass::StoredAccumulator& acc, const Epilogue& epilogue, DataType results, const Queue& queue) {
   return with_float_type(results, [&]<class Element>(Element) {
     using Stored = std::conditional_t<kReadsRounded<Epilogue>, Element, AccOf<Element>>;
+    if constexpr (std::is_same_v<Epilogue, epilogue::Gated> && sizeof(Element) == 2) {  // packed experts' are rounded
+      if (acc.first.type == results)
+        return pass::EpiloguePass<Element, Element, Epilogue>::launch(acc, epilogue, queue);
+    }
     return pass::EpiloguePass<Element, Stored, Epilogue>::launch(acc, epilogue, queue);
   });
 }

@@ -8,6 +8,7 @@
 #include "warpgemm/pass/heads_arguments.h"
 #include "warpgemm/pass/loss_arguments.h"
 #include "warpgemm/pass/norm_arguments.h"
+#include "warpgemm/pass/routing_arguments.h"
 
 namespace warpgemm::kernels {
 
@@ -20,8 +21,10 @@ cudaError_t launch(const pass::Unpacking& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::RowQuantization& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::Norm& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::NormBackward& args, const kernel::Queue& queue);
+cudaError_t launch(const pass::SortPairs& args, const kernel::Queue& queue);
 
 // These take 16-bit elements.
+cudaError_t launch(const pass::SumRows& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::RotateHeads& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::AppendToCache& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::GatherTokens& args, const kernel::Queue& queue);

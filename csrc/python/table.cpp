@@ -89,6 +89,7 @@ void bind_table(py::module_& module) {
       .def_readonly("sums_rows", &Kernel::sums_rows)
       .def_readonly("loads_unaligned", &Kernel::loads_unaligned)
       .def_readonly("has_limits", &Kernel::has_limits)
+      .def_property_readonly("is_grouped", [](const Kernel& kernel) { return kernel.grouping != Grouping::None; })
       .def_readonly("loads_words", &Kernel::loads_words)
       .def("runs_on",
            [](const Kernel& kernel, int capability, int shared_bytes) {

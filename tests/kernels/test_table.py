@@ -1,8 +1,10 @@
 """No kernel of the table goes untested."""
 
+import re
+
 import pytest
 import torch
-from support import guards, layer, loss, packed_runner
+from support import experts, guards, layer, loss, packed_runner
 from support.kernel_runner import DENSE_KINDS, kernel_params, kind_of
 from support.oracle import gpu_kernels, profiled
 from support.table import check_kernel
@@ -16,6 +18,7 @@ def test_each_kind_of_kernel_has_tests_that_force_every_one():
         *packed_runner.KINDS,
         *loss.KINDS,
         *layer.KINDS,
+        *experts.KINDS,
     }
 
 
@@ -27,7 +30,7 @@ def test_the_profiler_sees_each_instance_launch_a_kernel_of_its_own():
             check_kernel(index)
     products = [name for name in gpu_kernels(events) if "warpgemm::mainloop::" in name or "DotProductKernel" in name]
     assert len(set(products)) == len(_C._kernels())
-    dense = [name for name in products if "Limited<" not in name and "Qkv" not in name]  # these run several times
+    dense = [name for name in products if not re.search("Limited<|Grouped<|Qkv", name)]  # these run several times
     assert len(set(dense)) == len(dense)
 
 

@@ -7,6 +7,7 @@
 #include <set>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "warpgemm/arch/tags.h"
 #include "warpgemm/core/layout.h"
@@ -16,6 +17,7 @@
 #include "warpgemm/epilogue/scaled.h"
 #include "warpgemm/mainloop/pipeline.cuh"
 #include "warpgemm/plan/cache.h"
+#include "warpgemm/scheduler/grouped.cuh"
 #include "warpgemm/scheduler/raster.h"
 #include "warpgemm/scheduler/scheduler.h"
 #include "warpgemm/warp/mma_sync_tile.cuh"
@@ -145,6 +147,99 @@ void a_capability_gets_the_newest_architecture_that_it_reaches() {
   CHECK(arch::Sm75::kFeatures.has_mma_sync() && !arch::Sm72::kFeatures.has_mma_sync());
   CHECK(arch::Sm80::kFeatures.has_async_copy() && !arch::Sm75::kFeatures.has_async_copy());
   CHECK(arch::Sm75::kMinCapability == 75 && arch::Sm75::kSharedBytes == 65536);
+}
+
+struct SmallTiles {
+  using OutputTile = Shape<512, 8, 4>;  // so that a band has few tiles
+};
+
+// Each list of ends, and the sizes of the groups of 9000 rows that it stands for.
+const std::vector<std::pair<std::vector<int>, std::vector<int>>> kGroupings = {
+    {{1, 1, 514, 9000}, {1, 0, 513, 8486}},
+    {{0, 0, 0}, {0, 0, 0}},
+    {{700, 3, -5, 8000}, {700, 0, 0, 7300}},
+    {{INT_MIN, 5, INT_MAX, 12}, {0, 5, 8995, 0}},
+};
+
+// Calls `use(scheduler, work)` for every tile of every block, and checks that a cluster's blocks keep in step.
+template <Grouping Side, class Cluster>
+void each_grouped_tile(const Problem& problem, int sm_count, auto use) {
+  using Scheduler = scheduler::Grouped<SmallTiles, Side, Cluster>;
+  const auto params = Scheduler::make_params(problem, {}, sm_count);
+  int tiles_of_first = 0;
+  for (int block = 0; block < params.grid.blocks; ++block) {
+    const Scheduler scheduler(params, block);
+    int tiles = 0;
+    for (auto work = scheduler.first(); scheduler.has(work); work = scheduler.next(work), ++tiles) use(scheduler, work);
+    if (scheduler.rank() == 0) tiles_of_first = tiles;
+    CHECK(tiles == tiles_of_first);
+  }
+}
+
+template <int ClusterM, int ClusterN>
+void groups_of_rows_cover_each_output_once_with_their_own_weight() {
+  constexpr int kRows = 9000, kColumns = 20;
+  for (const auto& [ends, sizes] : kGroupings) {
+    for (const int sm_count : {2, 7, 132}) {
+      const int groups = static_cast<int>(ends.size());
+      std::vector<int> owners(kRows * kColumns, -1), expected;
+      for (int group = 0; group < groups; ++group) expected.insert(expected.end(), sizes[group] * kColumns, group);
+      expected.resize(owners.size(), groups);
+      const Matrix output{.data = owners.data(), .type = DataType::Int32, .row_stride = kColumns, .column_stride = 1};
+      const Problem problem = Problem{.batch = groups,
+                                      .m = kRows,
+                                      .n = kColumns,
+                                      .k = 9,
+                                      .a = output,
+                                      .groups = {Grouping::Rows, groups, ends.data(), /*zeroes_rest=*/true}}
+                                  .in_windows();
+      each_grouped_tile<Grouping::Rows, Shape<ClusterM, ClusterN>>(
+          problem, sm_count, [&](const auto& scheduler, auto work) {
+            const OperandOrigins tile = scheduler.operands(work);
+            CHECK(tile.a.batch < problem.batch && tile.a.row >= 0 && tile.b.row == scheduler.origin(work).column);
+            CHECK(scheduler.k_range(work).count == (tile.b.batch < groups ? 3 : 0));
+            for (int row = tile.a.row; row < std::min(tile.a.row + 512, problem.m); ++row) {
+              for (int column = tile.b.row; column < std::min(tile.b.row + 8, kColumns); ++column) {
+                int* owner = problem.a.at<int>({tile.a.batch, row, column});
+                CHECK(owner >= owners.data() && owner <= &owners.back() && *owner == -1);
+                *owner = tile.b.batch;
+              }
+            }
+          });
+      CHECK(owners == expected);
+    }
+  }
+}
+
+void groups_of_k_give_each_tile_its_own_terms() {
+  constexpr int kTerms = 9000;
+  std::vector<int> numbers(kTerms);
+  for (int term = 0; term < kTerms; ++term) numbers[term] = term;
+  const Matrix operand{.data = numbers.data(), .type = DataType::Int32, .column_stride = 1};
+  for (const auto& [ends, sizes] : kGroupings) {
+    const int groups = static_cast<int>(ends.size());
+    const Problem problem = Problem{
+        .batch = groups,
+        .m = 3000,
+        .n = 20,
+        .k = kTerms,
+        .a = operand,
+        .b = operand,
+        .groups = {Grouping::K, groups,
+                   ends.data()}}.in_windows();
+    std::set<std::tuple<int, int, int>> seen;
+    each_grouped_tile<Grouping::K, Shape<2, 1>>(problem, 14, [&](const auto& scheduler, auto work) {
+      const Position at = scheduler.origin(work);
+      const OperandOrigins tile = scheduler.operands(work);
+      CHECK(seen.emplace(at.batch, at.row, at.column).second);
+      int begin = 0;
+      for (int group = 0; group < at.batch; ++group) begin += sizes[group];
+      CHECK(problem.k - tile.a.column == sizes[at.batch] &&
+            scheduler.k_range(work).count == ceil_div(sizes[at.batch], 4));
+      CHECK(sizes[at.batch] == 0 || (*problem.a.at<int>(tile.a) == begin && *problem.b.at<int>(tile.b) == begin));
+    });
+    CHECK(static_cast<int>(seen.size()) == groups * 6 * 3);
+  }
 }
 
 void the_raster_visits_every_tile_once() {
@@ -383,6 +478,10 @@ const std::map<std::string, void (*)()> kTests = {
     TEST(the_iterator_finds_every_element_where_it_belongs<4, 64, 16, 64>),
     TEST(interleaved_warps_cover_their_tile_once),
     TEST(a_capability_gets_the_newest_architecture_that_it_reaches),
+    TEST(groups_of_rows_cover_each_output_once_with_their_own_weight<1, 1>),
+    TEST(groups_of_rows_cover_each_output_once_with_their_own_weight<2, 1>),
+    TEST(groups_of_rows_cover_each_output_once_with_their_own_weight<1, 2>),
+    TEST(groups_of_k_give_each_tile_its_own_terms),
     TEST(the_raster_visits_every_tile_once),
     TEST(the_raster_keeps_a_wave_compact),
     TEST(the_raster_reaches_the_largest_sizes),

@@ -26,7 +26,9 @@ RARE_ACTIVATIONS = ("relu2", "sigmoid", "tanh")
 
 
 def kind_of(kernel):
-    """Its packing, or for a dense one its epilogue. The loss's linear kernels are a kind of their own."""
+    """Its packing, or for a dense one its epilogue. Grouped kernels and the loss's linear ones are other kinds."""
+    if kernel.is_grouped:
+        return "grouped"
     if kernel.has_limits and kernel.epilogue == "linear":
         return "limited_linear"
     return kernel.epilogue if kernel.packing == "dense" else kernel.packing

@@ -73,14 +73,14 @@ def assert_near(name, actual, exact, roundings, dtype):
     assert not wrong.any(), f"{name}: {int(wrong.sum())} of {wrong.numel()} wrong, from {wrong.nonzero()[0].tolist()}"
 
 
-def assert_same_function(ours, exact, tensors, dtype=None, **options):
+def assert_same_function(ours, exact, tensors, dtype=None, roundings=4, **options):
     dtype = dtype or tensors["x"].dtype
     got, want = (
         results_and_gradients(ours, tensors, **options),
         results_and_gradients(exact, tensors, torch.float64, **options),
     )
     for name, value in want.items():
-        assert_near(name, got[name], value, 4, dtype)
+        assert_near(name, got[name], value, roundings, dtype)
 
 
 def check_kernel(index, dtype, split=1):

@@ -1,6 +1,6 @@
 """One product on any kernel of the table, of whatever kind, against float64."""
 
-from support import layer, loss, packed_runner
+from support import experts, layer, loss, packed_runner
 from support.kernel_runner import DTYPES, Runner, kind_of
 from warpgemm import _C
 
@@ -8,6 +8,9 @@ from warpgemm import _C
 def check_kernel(index, is_aligned=True, split=1):
     """Three tiles each way with ragged edges, and enough of K to go round the stages."""
     kernel = _C._kernels()[index]
+    if kernel.is_grouped:
+        experts.check_kernel(index)
+        return
     if kernel.has_limits:
         loss.check_kernel(index, is_aligned)
         return

@@ -15,10 +15,20 @@ from warpgemm._convert import invariance
 from warpgemm._convert.coverage import is_converted
 from warpgemm._convert.fusion.methods import Method
 from warpgemm._convert.fusion.programs import fused_methods
-from warpgemm._convert.packing import orient_adapter, pack, packed_weights, packer_for, unpack
+from warpgemm._convert.packing import (
+    orient_adapter,
+    pack,
+    pack_experts,
+    packed_experts,
+    packed_weights,
+    packer_for,
+    unpack,
+    unpack_experts,
+)
 from warpgemm._convert.subclasses import original_class, without
 from warpgemm._convert.wrappers import autocasts_of, execution_device, set_class
-from warpgemm._converted import block_class, conv1d_class, language_model_class, methods_of
+from warpgemm._converted import block_class, conv1d_class, experts_class, language_model_class, methods_of
+from warpgemm._experts.modules import is_experts
 from warpgemm._linear.layers import base_of, is_conv1d
 from warpgemm._linear.modules import FusedLinear, Linear
 from warpgemm._loss import models
@@ -54,7 +64,7 @@ def _new_classes(model: nn.Module, filter: Filter | None, force: bool) -> dict[n
             answers[module] = filter is None or bool(filter(module, names[module]))
         return answers[module]
 
-    def is_chosen_norm(module: nn.Module) -> bool:
+    def is_chosen_beside_layers(module: nn.Module) -> bool:
         try:
             return is_chosen(module)
         except AttributeError:  # the filter was written for layers alone, and reads `in_features` or the like
@@ -64,7 +74,7 @@ def _new_classes(model: nn.Module, filter: Filter | None, force: bool) -> dict[n
         """Without the norms that the filter refuses."""
         methods = fused_methods(module, force)[0]
         norms = sorted({path for method in methods for program in method.programs for path in program.norms})
-        left = frozenset(path for path in norms if not is_chosen_norm(module.get_submodule(".".join(path))))
+        left = frozenset(path for path in norms if not is_chosen_beside_layers(module.get_submodule(".".join(path))))
         return fused_methods(module, force, left)[0] if left else methods
 
     classes: dict[nn.Module, type] = {}
@@ -77,10 +87,13 @@ def _new_classes(model: nn.Module, filter: Filter | None, force: bool) -> dict[n
         elif is_conv1d(module):
             if is_chosen(module):
                 classes[module] = conv1d_class(original_class(module), force)
+        elif is_experts(module):
+            if is_chosen_beside_layers(module):
+                classes[module] = experts_class(module, force)
         elif methods := chosen_methods(module):
             paths = sorted({path for method in methods for program in method.programs for path in program.members()})
             members = [base_of(module.get_submodule(".".join(path))) for path in paths]
-            if all(map(is_chosen, members)) if members else is_chosen_norm(module):
+            if all(map(is_chosen, members)) if members else is_chosen_beside_layers(module):
                 classes[module] = block_class(methods)
         elif methods_of(module) and is_chosen(module):
             classes[module] = original_class(module)  # it has changed since, and fuses nothing any more
@@ -136,9 +149,9 @@ def convert(
 ) -> Model:
     """Moves the linear layers of `model` to our kernels and fuses its blocks, in place. Returns `model`.
 
-    A block is a feed-forward block, a norm, or attention's inputs, and is known by what its code computes. `report`
-    lists what was done. Subclasses of `nn.Linear` keep their own behaviour. Converting again is harmless, and applies
-    the new `force`. If anything raises, nothing is converted. It warns if the model will run just as before.
+    A block is a feed-forward block, a norm, attention's inputs or a mixture of experts, and is known by what its code
+    computes. `report` lists what was done. Subclasses of `nn.Linear` keep their own behaviour. Converting again is
+    harmless, and applies the new `force`. If anything raises, nothing is converted. It warns if nothing will change.
 
     Args:
         model: Any module, a lone `nn.Linear` too.
@@ -164,8 +177,11 @@ def convert(
         classes[module] = language_model_class(original_class(module), bool(force), methods)
     layers = [module for module, kind in classes.items() if kind is Linear or is_conv1d(module)]
     weights = packed_weights(model, layers, packer) if packer else {}
-    fuses_only_norms = bool(classes) and not layers
-    if not (weights or fuse_loss or fuses_only_norms) and (reason := _why_nothing_changes(model, layers, bool(force))):
+    experts = packed_experts(model, [one for one in classes if is_experts(one)], packer, quantize) if packer else {}
+    has_only_blocks = bool(classes) and not layers
+    if not (weights or experts or fuse_loss or has_only_blocks) and (
+        reason := _why_nothing_changes(model, layers, bool(force))
+    ):
         warnings.warn(f"warpgemm.convert will change nothing: {reason}.", stacklevel=2)
     has_16_bits = bool(weights) and any(parameter.itemsize == 2 for parameter in model.parameters())
     for module, kind in classes.items():
@@ -177,6 +193,8 @@ def convert(
                 vars(module)["_only_where_level"] = not force
             elif module in language_models:
                 vars(module)[models.MARK] = True
+    for module, pair in experts.items():
+        pack_experts(module, pair)
     invariance.note_conversion(model)
     return model
 
@@ -189,6 +207,7 @@ def revert(model: Model) -> Model:
     check_model(model, "revert")
     for module in model.modules():
         unpack(module)
+        unpack_experts(module)
         vars(module).pop(models.MARK, None)
         kind, original = type(module), original_class(module)
         if is_converted_linear(module):

@@ -22,6 +22,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from warpgemm._convert import coverage
 from warpgemm._convert.fusion.scans import PRODUCTS
+from warpgemm._converted import experts_of
 
 # ruff: noqa: ANN401 - hooks and torch functions take anything
 
@@ -126,6 +127,8 @@ def _check_traced_call(context: Any) -> None:
     if cause := _certain_cause(module, is_ours):
         raise _RefusalError(module, cause)
     has_experts = any(weight.dim() > 2 for weight in module.parameters(recurse=False))  # which no backend rewrites
+    if (experts := experts_of(module)) and not experts.obstacle(module):
+        return
     if (has_experts or not is_ours) and (coverage.multiplies_own_weights(module) or coverage.bypassed_layers(module)):
         raise _RefusalError(module, "its code has weights and a matrix product, and compiled code cannot be watched")
 

@@ -1,7 +1,8 @@
 """The part of `convert` and `revert` that makes a model's layers sparse or quantized, in place."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from warpgemm._convert.subclasses import original_class, without
 from warpgemm._convert.wrappers import calls_its_classes_forward, set_class
+from warpgemm._experts import modules as experts
 from warpgemm._linear.layers import is_conv1d, weight_of
 from warpgemm._packed import quantization, sparsity
 from warpgemm._packed.modules import PackedLinear, QuantizedLinear, SparseLinear
@@ -42,6 +44,25 @@ def reasons_to_stay_dense(model: nn.Module) -> dict[nn.Module, str]:
     return reasons
 
 
+def _plain_weight(module: nn.Module, name: str) -> Tensor:
+    weight = module._parameters.get(name)
+    if not calls_its_classes_forward(module):
+        raise ValueError("it has a forward of its own")
+    if type(weight) is not nn.Parameter or ("forward" in vars(module) and weight.is_meta):
+        raise ValueError("its weight is not a plain parameter: it is sharded, offloaded, or made by a hook")
+    return weight
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Makes an error say which module it is about."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        cause = str(error).removeprefix("warpgemm.compress: ").removeprefix("warpgemm.convert: ")
+        raise type(error)(f"warpgemm.convert: {name}: {cause}. A filter can leave the layer out") from None
+
+
 # Packing and unpacking leave inference mode, whose tensors could never be trained through, or loaded into.
 @torch.inference_mode(False)
 @torch.no_grad()
@@ -52,16 +73,9 @@ def packed_weights(model: nn.Module, layers: Iterable[nn.Module], packer: Packer
     for layer in layers:
         if layer in stay:
             continue
-        try:
-            weight, is_wrapped = layer._parameters.get("weight"), "forward" in vars(layer)
-            if not calls_its_classes_forward(layer):
-                raise ValueError("it has a forward of its own")
-            if type(weight) is not nn.Parameter or (is_wrapped and weight.is_meta):
-                raise ValueError("its weight is not a plain parameter: it is sharded, offloaded, or made by a hook")
+        with _naming(names[layer]):
+            _plain_weight(layer, "weight")
             weights[layer] = packer(weight_of(layer))
-        except (TypeError, ValueError) as error:
-            cause = str(error).removeprefix("warpgemm.compress: ").removeprefix("warpgemm.convert: ")
-            raise type(error)(f"warpgemm.convert: {names[layer]}: {cause}. A filter can leave the layer out") from None
     return weights
 
 
@@ -93,6 +107,53 @@ def unpack(layer: Any) -> None:  # noqa: ANN401
     layer._parameters.update(
         weight=nn.Parameter(dense if issubclass(kind, nn.Linear) else dense.T.contiguous(), trains), bias=bias
     )
+
+
+def why_experts_stay_dense(module: nn.Module, scheme: object) -> str | None:
+    """In a model whose layers get that scheme."""
+    if scheme not in experts.PACKED_SCHEMES:
+        return f"experts are packed only as {' or '.join(experts.PACKED_SCHEMES)}"
+    return None if experts.has_usual_form(module) else "only plain gated experts without biases are packed"
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def packed_experts(
+    model: nn.Module, modules: Iterable[nn.Module], packer: Packer, scheme: object
+) -> dict[nn.Module, list[PackedWeight]]:
+    """As `packed_weights`. Each weight becomes one matrix, with the rows of one expert after another."""
+    names, weights = {module: name or "the model" for name, module in model.named_modules()}, {}
+    for module in modules:
+        if experts.is_packed(module) or why_experts_stay_dense(module, scheme):
+            continue
+        with _naming(names[module]):
+            weights[module] = [
+                packer(_plain_weight(module, name).flatten(0, 1)) for name in experts.weight_names(module)
+            ]
+    return weights
+
+
+@torch.inference_mode(False)
+def pack_experts(module: nn.Module, weights: list[PackedWeight]) -> None:
+    """Each weight's name passes to a quantized layer, which stores it."""
+    for name, weight in zip(experts.weight_names(module), weights, strict=True):
+        dense: Any = module._parameters.pop(name)
+        module.add_module(name, QuantizedLinear._of(weight, None).train(module.training))
+        vars(module).update(_warpgemm_expert_count=dense.shape[0], _warpgemm_trained=dense.requires_grad)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def unpack_experts(module: nn.Module) -> None:
+    """Gives a module that `pack_experts` has changed new, dense weights."""
+    if "_warpgemm_expert_count" not in vars(module):
+        return
+    trains = vars(module).pop("_warpgemm_trained")
+    for name in experts.weight_names(module):
+        dense = experts.dense_weight(module, name)
+        delattr(module, name)
+        module.register_parameter(name, nn.Parameter(dense, trains))
+    del vars(module)["_warpgemm_expert_count"]
 
 
 def orient_adapter(module: Any) -> None:  # noqa: ANN401

@@ -14,10 +14,11 @@ from warpgemm._convert.fusion import guards
 from warpgemm._convert.fusion.methods import Method, Program, unfused_calls, unfused_steps
 from warpgemm._convert.fusion.programs import fused_methods
 from warpgemm._convert.fusion.tracing import may_be_norm
-from warpgemm._convert.packing import reasons_to_stay_dense
+from warpgemm._convert.packing import reasons_to_stay_dense, why_experts_stay_dense
 from warpgemm._convert.report_text import Line, table
 from warpgemm._convert.wrappers import autocasts_of, calls_its_classes_forward, execution_device
-from warpgemm._converted import is_forced, methods_of
+from warpgemm._converted import experts_of, is_forced, methods_of
+from warpgemm._experts import modules as experts
 from warpgemm._linear.functional import explain
 from warpgemm._linear.layers import base_of, has_adapters, has_global_hooks, is_conv1d, is_layer, is_plain, is_unhooked
 from warpgemm._linear.modules import FusedLinear, Linear
@@ -118,8 +119,8 @@ class _Survey:
         }
         self._first_parameter = next(model.parameters(), None)
         self._language_models = models.language_models(model)
-        is_packed = any(isinstance(module, PackedLinear) for module in model.modules())
-        self._dense = reasons_to_stay_dense(model) if is_packed else {}
+        self._scheme = next((module._scheme for module in model.modules() if isinstance(module, PackedLinear)), None)
+        self._dense = reasons_to_stay_dense(model) if self._scheme else {}
 
         # The number of elements of each weight, by the identity of its parameter or of its packed layer.
         self._sizes = {id(parameter): parameter.numel() for parameter in model.parameters()}
@@ -167,6 +168,8 @@ class _Survey:
             label = name.removesuffix(".base_layer") or "(the model)"
             if coverage.is_linear_layer(module):
                 self._describe_layer(module, "(adapters)" if module in self._adapters else label, device)
+            elif experts.is_experts(module):
+                self._describe_experts(module, label, device, is_under_fsdp)
             else:
                 self._describe_weights(module, label)
                 self._describe_block(module, label, device, is_under_fsdp)
@@ -221,6 +224,31 @@ class _Survey:
         elif _might_be_block(module):
             methods, reason = fused_methods(module, force=False)
             self.lines.append(Line(name, _LEFT, f"{coverage.NOT_CHOSEN} or a layer of it" if methods else reason))
+
+    def _describe_experts(self, module: Any, name: str, device: torch.device | None, is_under_fsdp: bool) -> None:
+        place, dtype = self._place(module.down_proj if experts.is_packed(module) else module, device)
+        if (converted := experts_of(module)) is None:
+            self.lines.append(Line(name, _LEFT, coverage.NOT_CHOSEN))
+            return
+        obstacle = converted.obstacle(module, is_gathered=is_under_fsdp)
+        if module in experts.refused_calls:
+            obstacle = "its latest call did not pass three plain matrices"
+        if not calls_its_classes_forward(module):
+            obstacle = "it has a forward of its own, which does not call ours"
+        if reason := f"for now, since {obstacle}" if obstacle else _why_no_kernel(place, dtype):
+            self.lines.append(Line(name, _LEFT, reason))
+            return
+        self._served.update(map(id, module.parameters(recurse=False)))
+        self.devices.add(place.type)
+        if converted.is_fused(module):
+            status, detail = _FUSED, f"experts of down({converted.activation}(gate(x)) * up(x)), with their routing"
+        else:
+            status, detail = _CONVERTED, "two grouped products; its gate, activation or layout is its own, or is hooked"
+        if place.type == "cuda" and dtype.itemsize > 2:
+            detail += f"; in {dtype}, each expert is a product of its own, and the host waits for their sizes"
+        if self._scheme and not experts.is_packed(module) and (why := why_experts_stay_dense(module, self._scheme)):
+            detail += f"; dense, since {why}"
+        self.lines.append(Line(name, status, detail))
 
     def _describe_loss(self, model: Any, name: str, device: torch.device | None, is_under_fsdp: bool) -> None:
         layer = model.get_output_embeddings()

@@ -5,18 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from warpgemm._linear.functional import has_subclass
+from warpgemm._linear.functional import check_plain
 from warpgemm._runtime import modes
 
 _add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = torch.ops.warpgemm.add_rms_norm.default
 _add_layer_norm: Callable[..., tuple[Tensor, Tensor]] = torch.ops.warpgemm.add_layer_norm.default
 _qkv_linear: Callable[..., tuple[Tensor, Tensor, Tensor]] = torch.ops.warpgemm.qkv_linear.default
-
-
-def _check_plain(function: str, *tensors: Tensor | None) -> None:
-    if has_subclass(*tensors):
-        kind = next(type(tensor).__name__ for tensor in tensors if has_subclass(tensor))
-        raise TypeError(f"warpgemm.{function}: an argument is a {kind}, but only plain tensors are taken")
 
 
 def add_rms_norm(
@@ -41,7 +35,7 @@ def add_rms_norm(
         weight_offset: 1 for Gemma's norm. Without a weight it has no effect.
         out_dtype: Of the first result; by default the sum's. Autocast does not change it.
     """
-    _check_plain("add_rms_norm", x, residual, weight)
+    check_plain("add_rms_norm", x, residual, weight)
     return _add_rms_norm(x, residual, weight, eps=eps, weight_offset=weight_offset, out_dtype=out_dtype)
 
 
@@ -56,7 +50,7 @@ def add_layer_norm(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As `add_rms_norm`, for LayerNorm: it subtracts each row's mean first, and adds `bias` last."""
-    _check_plain("add_layer_norm", x, residual, weight, bias)
+    check_plain("add_layer_norm", x, residual, weight, bias)
     return _add_layer_norm(x, residual, weight, bias, eps=eps, weight_offset=weight_offset, out_dtype=out_dtype)
 
 
@@ -99,7 +93,7 @@ def qkv_linear(
         interleaved: Whether a pair is two adjacent columns. Otherwise they are `rotated / 2` apart, as in Llama.
     """
     tensors = (x, q_weight, k_weight, v_weight, q_bias, k_bias, v_bias, q_norm_weight, k_norm_weight, cos, sin)
-    _check_plain("qkv_linear", *tensors)
+    check_plain("qkv_linear", *tensors)
     return _qkv_linear(
         *tensors, head_dim=head_dim, eps=eps, weight_offset=weight_offset, interleaved=interleaved, **modes.keywords
     )

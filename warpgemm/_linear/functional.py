@@ -29,6 +29,13 @@ if torch.distributed.is_available():
     _PLAIN += (AsyncCollectiveTensor,)  # a collective's result, which waits for it and then is a plain tensor
 
 
+def check_plain(function: str, *tensors: Tensor | None) -> None:
+    """Raises for a tensor subclass."""
+    if has_subclass(*tensors):
+        kind = next(type(tensor).__name__ for tensor in tensors if has_subclass(tensor))
+        raise TypeError(f"warpgemm.{function}: an argument is a {kind}, but only plain tensors are taken")
+
+
 def is_exporting_to_onnx() -> bool:
     """ONNX has no operator for our ops, so PyTorch's must be traced. The first two tests are the cheap ones."""
     return bool(torch.compiler.is_exporting() or torch._C._is_tracing()) and torch.onnx.is_in_onnx_export()

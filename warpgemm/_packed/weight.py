@@ -154,15 +154,18 @@ class PackedWeight:
             x, values, metadata, bias, residual, *self._arguments(), activation, out_dtype, **modes.keywords
         )
 
-    def _dense(self) -> Tensor:
+    def _typed_tensors(self) -> tuple[Tensor, Tensor]:
+        """Its values and metadata as the private ops take them. A layer keeps the bits of both as integers."""
         values, metadata = self.values, self.metadata
-        if self._group == 0:
-            values, metadata = (
-                values.view(torch.float8_e4m3fn if self._scheme == "fp8" else torch.int8),
-                metadata.view(torch.float32),
-            )
+        if not torch.compiler.is_dynamo_compiling() and torch._C._len_torch_dispatch_stack():
+            values, metadata = plain(values), plain(metadata)
+        if self._group != 0:
+            return values, metadata
+        return values.view(torch.float8_e4m3fn if self._scheme == "fp8" else torch.int8), metadata.view(torch.float32)
+
+    def _dense(self) -> Tensor:
         columns, scheme, group = self._arguments()
-        return _unpack(values, metadata, scheme, group, columns, _DTYPE_CODES[self.dtype])
+        return _unpack(*self._typed_tensors(), scheme, group, columns, _DTYPE_CODES[self.dtype])
 
     @classmethod
     def __torch_function__(

@@ -97,6 +97,12 @@ inline Folding rows_of(const Tensor& tensor) { return {leading_sizes(tensor), 0}
 // A vector as one row.
 inline Matrix row_view(Tensor& vector) { return Folding({}, 0).view(vector); }
 
+// Of a tensor with at most two dimensions, which is never copied.
+inline Matrix matrix_of(Tensor tensor) { return tensor.defined() ? rows_of(tensor).view(tensor) : Matrix(); }
+
+// A vector with one value for each row.
+inline Matrix column_of(const Tensor& vector) { return matrix_of(vector).transposed(); }
+
 // The rows and columns of rows_of. It raises past the limit, so a pass asks before it allocates.
 inline Extent extent_of(const Tensor& tensor) {
   return {.batch = 1, .rows = rows_of(tensor).rows(), .columns = checked_extent(tensor.size(-1), "columns")};

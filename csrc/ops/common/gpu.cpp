@@ -44,8 +44,13 @@ plan::Machine describe_machine(c10::DeviceIndex index) {
   return machine;
 }
 
-// The loss has several products with limits. Forcing a kernel of one of them leaves the others to the planner.
+// The loss has several products with limits, and the experts several with groups. Forcing a kernel of one of them
+// leaves the others to the planner.
 bool is_for_another_product(const plan::Kernel& kernel, const Problem& problem, const plan::EpilogueSummary& epilogue) {
+  if (kernel.grouping != Grouping::None && problem.groups) {
+    return kernel.epilogue != epilogue.name || kernel.grouping != problem.groups.side ||
+           kernel.packing != problem.packing || kernel.major_b != plan::Access::of(problem.b, problem.b_extent()).major;
+  }
   return kernel.has_limits && problem.has_limits() &&
          (kernel.epilogue != epilogue.name || kernel.major_a != plan::Access::of(problem.a, problem.a_extent()).major);
 }
@@ -111,9 +116,10 @@ plan::Launches Gpu::plan(const Problem& problem, const plan::EpilogueSummary& ep
   request = with_pytorch_settings(request, problem.a.type);
   const auto checked = [&](const plan::Launches& chosen, const plan::Machine& machine) {
     const plan::Plan& first = chosen.first;
-    TORCH_CHECK_VALUE(first.outcome != plan::Outcome::Refused || (has_alternative && only.index < 0),
+    TORCH_CHECK_VALUE(first.outcome != plan::Outcome::Refused ||
+                          (has_alternative && (only.index < 0 || problem.groups.gathered_rows != nullptr)),
                       "warpgemm: ", plan::explain(chosen, problem, epilogue, machine, request).reason);
-    if (first.kernel != nullptr) checked_extent(plan::tile_count(first.instance(), problem), "tiles");
+    if (first.kernel != nullptr) checked_extent(plan::tile_count(first.instance(), problem.as_batch()), "tiles");
     return chosen;
   };
   static thread_local plan::PlanCache cache;

@@ -65,6 +65,7 @@ class ProductGradients {
     return {of_b, std::get<1>(dispatch<EpilogueBackward>(sum))};
   }
 
+  [[nodiscard]] bool b_is_transposed() const { return b_is_transposed_; }
   [[nodiscard]] Activation activation() const { return activation_; }
   [[nodiscard]] at::ScalarType dtype() const { return dtype_; }
   [[nodiscard]] const plan::Request& request() const { return request_; }

@@ -13,11 +13,6 @@
 
 namespace warpgemm::ops {
 
-inline Matrix matrix_of(Tensor tensor) { return tensor.defined() ? rows_of(tensor).view(tensor) : Matrix(); }
-
-// A vector with one value for each row.
-inline Matrix column_of(const Tensor& vector) { return matrix_of(vector).transposed(); }
-
 // Consecutive tokens in sorted order, whose count is a multiple of Problem::kLimitStep.
 struct TokenChunk {
   std::int64_t first, count;

@@ -31,6 +31,11 @@ struct Mbarrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
+  // Arrives once all of this thread's earlier cp.async copies have. That counts among the arrivals given to `init`.
+  WARPGEMM_DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   // Where the predicate holds, arrives on the barrier at this address in a block of the cluster, which may be its own.
   WARPGEMM_DEVICE void arrive_in_block(int rank, bool predicate) const {
     asm volatile(

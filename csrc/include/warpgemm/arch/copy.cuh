@@ -20,6 +20,11 @@ WARPGEMM_DEVICE void copy_async(char* to, const char* from, int valid_bytes) {
 #endif
 }
 
+// The same, from Sm80 on.
+WARPGEMM_DEVICE void copy_async(SharedAddress to, const char* from, int valid_bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid_bytes) : "memory");
+}
+
 // All 16 bytes, which also asks L2 for the rest of their 128-byte line.
 WARPGEMM_DEVICE void copy_async(char* to, const char* from) {
 #if __CUDA_ARCH__ >= 800

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "warpgemm/core/groups.h"
 #include "warpgemm/core/matrix.h"
 #include "warpgemm/core/packing.h"
 
@@ -61,6 +62,9 @@ struct Problem {
   WeightStack stack;
   static constexpr int kMostMatrices = 4;
 
+  // Optional. The batch is then the groups, which share whichever matrices have the divided side.
+  Groups groups;
+
   bool operator==(const Problem&) const = default;
   [[nodiscard]] bool has_terms_or_stack() const { return terms[0].k > 0 || stack; }
   [[nodiscard]] bool has_limits() const { return row_limit != nullptr || k_limit != nullptr; }
@@ -72,8 +76,33 @@ struct Problem {
   }
   [[nodiscard]] Extent a_extent() const { return {batch, m, k}; }
   [[nodiscard]] Extent b_extent() const { return {batch, n, packed::value_count(packing, k)}; }
-  [[nodiscard]] Extent metadata_extent() const { return {1, ceil_div(k, group), packed::word_count(packing, n)}; }
+  [[nodiscard]] Extent metadata_extent() const {
+    return {groups ? batch : 1, ceil_div(k, group), packed::word_count(packing, n)};
+  }
   [[nodiscard]] Extent output_extent() const { return {batch, m, n}; }
+
+  // For the planner: the batch that a grouped product would be if its groups were equal, and each were `slack` longer.
+  [[nodiscard]] Problem as_batch(int slack = 0) const {
+    Problem equal = *this;
+    if (!groups) return equal;
+    int& divided = groups.side == Grouping::Rows ? equal.m : equal.k;
+    if (groups.side == Grouping::Rows) equal.batch = std::max(std::min(batch, m), 1);
+    divided = ceil_div(divided, equal.batch) + slack;
+    equal.a.batch_stride = equal.b.batch_stride = std::int64_t{divided} * kVectorBytes;
+    return equal;
+  }
+
+  // For a grouped kernel: the same, with windows in place of the matrices that are divided.
+  [[nodiscard]] Problem in_windows() const {
+    Problem seen = *this;
+    seen.batch = std::max((groups.side == Grouping::Rows ? m : k) + 1, batch);
+    if (groups.side == Grouping::K) {
+      for (Matrix* matrix : {&seen.a, &seen.b}) *matrix = windows_of(matrix->transposed(), k).transposed();
+    } else if (groups.gathered_rows == nullptr) {
+      for (Matrix* matrix : {&seen.a, &seen.a2}) *matrix = windows_of(*matrix, m);
+    }
+    return seen;
+  }
 
   // The product that gives `rows` x `columns` of the output from `origin` on. b must not be packed or stacked.
   [[nodiscard]] Problem part(Position origin, int rows, int columns) const {
@@ -86,6 +115,17 @@ struct Problem {
       term = {term.a.from(origin.row, 0), term.b.from(origin.column, 0), term.b2.from(origin.column, 0), term.k};
     if (origin.column > 0) part.row_sums = {};  // the part beside it gives them
     return part;
+  }
+};
+
+// Where a tile's operands begin: each one's matrix of the batch, first row and first k.
+struct OperandOrigins {
+  Position a, b;
+  int metadata = 0;  // the matrix of the batch, for a packed b
+
+  // Of the tile at that position in the output.
+  static WARPGEMM_HOST_DEVICE OperandOrigins of(Position tile) {
+    return {.a = {tile.batch, tile.row, 0}, .b = {tile.batch, tile.column, 0}};
   }
 };
 

@@ -7,6 +7,7 @@
 #include "warpgemm/epilogue/io/staged.cuh"
 #include "warpgemm/epilogue/io/subtile_iterator.h"
 #include "warpgemm/epilogue/tile.cuh"
+#include "warpgemm/kernel/grouping.cuh"
 #include "warpgemm/kernel/launch.cuh"
 #include "warpgemm/mainloop/cluster_reduction.cuh"
 #include "warpgemm/mainloop/hopper.cuh"
@@ -24,6 +25,7 @@ class HopperKernel {
   using Arguments = typename Scheduler::Arguments;
   static constexpr bool kTakesTerms =
       requires { requires Mainloop::Loader::kTakesTerms; } && !Scheduler::kReadsMemory;  // and a stack
+  static constexpr bool kGathers = mainloop::kGathersRows<typename Mainloop::Config>;
   static constexpr bool kHasDirectIo = Mainloop::Config::kHasDirectIo && !Epilogue::kRequiresTma;
 
  private:
@@ -85,8 +87,10 @@ class HopperKernel {
   };
 
   // The operands must have vector rows along their major dimensions.
-  static cudaError_t launch(const Problem& problem, const Epilogue& epilogue, Queue queue,
-                            const Arguments& arguments = {}) {
+  static cudaError_t launch(Problem problem, Epilogue epilogue, Queue queue, const Arguments& arguments = {}) {
+    const bool gathers = problem.groups.gathered_rows != nullptr;
+    if (problem.groups.side != kGroupingOf<Scheduler> || gathers != kGathers) return cudaErrorInvalidValue;
+    if (problem.groups) epilogue = in_windows(epilogue, problem), problem = problem.in_windows();
     const Extent output = problem.output_extent();
     const bool uses_tma = epilogue::can_use_tma(epilogue, output, ElementTraits<ResultOf<Element>>::kType) &&
                           epilogue::contains(Config::kStagedActivations, epilogue::activation_of(epilogue));
@@ -121,8 +125,11 @@ class HopperKernel {
     const bool multicasts = Mainloop::multicasts(params.loader);
     set_up(params, shared, warp);
     if (warp >= kConsumerWarps) {
-      // Unless it multicasts, a producer needs only the barriers that it has initialised, and waits for nobody.
-      multicasts ? arch::arrive_in_cluster() : arch::arrive_threads<kThreads>(kSetUpBarrier);
+      // Unless it multicasts or gathers, a producer needs only the barriers that it has initialised, and waits for
+      // nobody.
+      multicasts ? arch::arrive_in_cluster()
+      : kGathers ? arch::sync_threads<kThreads>(kSetUpBarrier)
+                 : arch::arrive_threads<kThreads>(kSetUpBarrier);
       if constexpr (Mainloop::kMovesRegisters) arch::shrink_registers<Mainloop::kProducerRegisters>();
       if (multicasts) arch::wait_for_cluster();
       if (is_producer(warp)) produce(params, shared, warp - kConsumerWarps);
@@ -132,7 +139,9 @@ class HopperKernel {
       }
     } else {
       if (multicasts) arch::arrive_in_cluster();
-      if (warp == 0 && !Scheduler::kReadsMemory) arch::by_one_lane([&] { prefetch(params); });
+      if constexpr (!Scheduler::kReadsMemory) {
+        if (warp == 0) arch::by_one_lane([&] { prefetch(params); });
+      }
       multicasts ? arch::wait_for_cluster() : arch::sync_threads<kThreads>(kSetUpBarrier);
       if constexpr (Mainloop::kMovesRegisters) arch::grow_registers<Mainloop::kConsumerRegisters>();
       consume(params, shared, warp);
@@ -164,7 +173,10 @@ class HopperKernel {
   // between a block's start and its first load.
   static WARPGEMM_DEVICE void set_up(const Params& params, char* shared, int warp) {
     if (is_producer(warp)) {
-      mainloop_storage(shared).pipeline(params.loader).init(warp - kConsumerWarps, Mainloop::kWarpsReadingStage);
+      const auto pipeline = mainloop_storage(shared).pipeline(params.loader);
+      constexpr int kArrivals = kGathers ? 1 + Mainloop::kProducerWarps * kWarpSize : 1;
+      if (!kGathers || warp == kConsumerWarps)
+        pipeline.init(warp - kConsumerWarps, Mainloop::kWarpsReadingStage, kArrivals);
     } else if (warp == 1) {
       arch::by_one_lane([&] {
 #pragma unroll
@@ -184,11 +196,14 @@ class HopperKernel {
     const Position tile = scheduler.origin(scheduler.first());
     const scheduler::KRange k = scheduler.k_range(scheduler.first());
     const scheduler::PrefetchShare of_a = scheduler.share_of_a(tile), of_b = scheduler.share_of_b(tile);
+    const OperandOrigins operands = OperandOrigins::of(tile);
     const int end = k.first + min(k.count, params.prefetched_k_tiles);
 #pragma unroll 1
-    for (int i = k.first + of_b.first; i < end; i += of_b.stride) params.loader.prefetch_b(tile, i, scheduler.rank());
+    for (int i = k.first + of_b.first; i < end; i += of_b.stride)
+      params.loader.prefetch_b(operands, i, scheduler.rank());
 #pragma unroll 1
-    for (int i = k.first + of_a.first; i < end; i += of_a.stride) params.loader.prefetch_a(tile, i, scheduler.rank());
+    for (int i = k.first + of_a.first; i < end; i += of_a.stride)
+      params.loader.prefetch_a(operands, i, scheduler.rank());
   }
 
   static WARPGEMM_DEVICE void produce(const Params& params, char* shared, int index) {
@@ -196,7 +211,7 @@ class HopperKernel {
     const Scheduler scheduler(params.scheduler);
     typename Mainloop::Producer producer(params.loader, mainloop_storage(shared), index);
     for (auto work = scheduler.first(); scheduler.has(work); work = scheduler.next(work)) {
-      const Position tile = scheduler.origin(work);
+      const OperandOrigins tile = scheduler::operands_of(scheduler, work);
       if (!Scheduler::kReadsMemory && work == scheduler.first()) arch::pdl_wait();  // as late as possible
       producer.load(tile, scheduler.k_range(work), scheduler.rank());
     }
@@ -238,7 +253,8 @@ class HopperKernel {
         origin = (kSwaps ? tile.transposed() : tile).moved(warp_row, 0);
         row_sums.begin_tile(params.problem, warp_row, origin.column, Mainloop::Tile::kN);
         if constexpr (kHasStagedIo) {
-          if (!kHasDirectIo || params.uses_tma) io.begin_tile(params.epilogue, origin, runs_epilogue);
+          if (!kHasDirectIo || params.uses_tma)
+            io.begin_tile(epilogue_of_tile(params.epilogue, scheduler, work), origin, runs_epilogue);
         }
       });
       if (Scheduler::splits_in_cluster())
@@ -246,7 +262,7 @@ class HopperKernel {
       if (!runs_epilogue) continue;
       row_sums.store(params.problem, origin);
       decltype(auto) converted = warp::converted<AccOf<Element>>(acc);
-      apply_epilogue(converted, params, io, origin);
+      apply_epilogue(epilogue_of_tile(params.epilogue, scheduler, work), converted, params, io, origin);
     }
     // A block stays until no other reads its partial results. A warp that has run its epilogue has read them all.
     if (Scheduler::splits_in_cluster()) arch::arrive_in_cluster();
@@ -277,16 +293,17 @@ class HopperKernel {
     }
   }
 
-  static WARPGEMM_DEVICE void apply_epilogue(Converted& acc, const Params& params, StagedIo& io, Position origin) {
+  static WARPGEMM_DEVICE void apply_epilogue(const Epilogue& epilogue, Converted& acc, const Params& params,
+                                             StagedIo& io, Position origin) {
     if constexpr (kHasStagedIo) {
       if (!kHasDirectIo || params.uses_tma) {
         epilogue::UnrolledTile<Iterator, StagedIo, Config::kStagedActivations> tile(acc, io);
-        return params.epilogue.apply(tile);
+        return epilogue.apply(tile);
       }
     }
     if constexpr (kHasDirectIo) {
       DirectIo direct(params.output, origin);
-      epilogue::apply_in_loop<DirectIterator>(params.epilogue, acc, direct);
+      epilogue::apply_in_loop<DirectIterator>(epilogue, acc, direct);
     }
   }
 };

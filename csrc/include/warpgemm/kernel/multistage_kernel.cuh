@@ -8,6 +8,7 @@
 #include "warpgemm/epilogue/io/direct.cuh"
 #include "warpgemm/epilogue/io/wmma_iterator.cuh"
 #include "warpgemm/epilogue/tile.cuh"
+#include "warpgemm/kernel/grouping.cuh"
 #include "warpgemm/kernel/launch.cuh"
 #include "warpgemm/mainloop/multistage.cuh"
 #include "warpgemm/scheduler/single_tile.cuh"
@@ -58,9 +59,10 @@ class MultistageKernel {
   };
 
   // Unless Config::kGathers, the operands must have vector rows along their major dimensions.
-  static cudaError_t launch(const Problem& problem, const Epilogue& epilogue, const Queue& queue,
-                            const Arguments& arguments = {}) {
-    if (problem.has_terms_or_stack()) return cudaErrorInvalidValue;
+  static cudaError_t launch(Problem problem, Epilogue epilogue, const Queue& queue, const Arguments& arguments = {}) {
+    if (problem.has_terms_or_stack() || problem.groups.gathered_rows != nullptr) return cudaErrorInvalidValue;
+    if (problem.groups.side != kGroupingOf<Scheduler>) return cudaErrorInvalidValue;
+    if (problem.groups) epilogue = in_windows(epilogue, problem), problem = problem.in_windows();
     if (!Scheduler::accepts(problem, arguments) || (problem.a2 && !Mainloop::kTakesSecondSegment))
       return cudaErrorInvalidValue;
     const Params params{.problem = problem,
@@ -75,7 +77,7 @@ class MultistageKernel {
       arch::pdl_wait();
       const Scheduler scheduler(params.scheduler);
       for (auto work = scheduler.first(); scheduler.has(work);) {
-        compute_tile(params, scheduler.origin(work), scheduler.k_range(work), shared);
+        compute_tile(params, scheduler, work, shared);
         work = scheduler.next(work);
         if (scheduler.has(work)) __syncthreads();  // no warp still uses the stages
       }
@@ -85,20 +87,23 @@ class MultistageKernel {
   }
 
  private:
-  static WARPGEMM_DEVICE void compute_tile(const Params& params, Position tile, scheduler::KRange k, char* shared) {
+  static WARPGEMM_DEVICE void compute_tile(const Params& params, const Scheduler& scheduler,
+                                           typename Scheduler::Work work, char* shared) {
+    const Position tile = scheduler.origin(work);
     const int warp = arch::warp_id();
     const Mainloop mainloop(shared, warp);
     typename Mainloop::Accumulator acc{};
     typename Mainloop::RowSums row_sums;
     row_sums.begin_tile(params.problem, warp * 16, tile.column, Mainloop::Tile::kN);
-    mainloop.multiply(acc, row_sums, params.problem, tile, k);
+    mainloop.multiply(acc, row_sums, params.problem, scheduler::operands_of(scheduler, work), scheduler.k_range(work));
     row_sums.store(params.problem, tile.moved(warp * 16, 0));
 
     if (Iterator::kScratchBytes > 0) __syncthreads();  // no warp still reads or fills the stages
     const Position origin = mainloop.warp_origin(tile);
     Io io(params.output, kSwaps ? origin.transposed() : origin);
     decltype(auto) converted = warp::converted<AccOf<Element>>(acc);
-    epilogue::apply_in_loop<Iterator>(params.epilogue, converted, io, shared + warp * Iterator::kScratchBytes);
+    epilogue::apply_in_loop<Iterator>(epilogue_of_tile(params.epilogue, scheduler, work), converted, io,
+                                      shared + warp * Iterator::kScratchBytes);
   }
 };
 

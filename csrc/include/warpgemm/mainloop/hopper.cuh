@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "warpgemm/mainloop/gathering_loader.cuh"
 #include "warpgemm/mainloop/mainloop.h"
 #include "warpgemm/mainloop/pipeline.cuh"
 #include "warpgemm/mainloop/tma_loader.cuh"
@@ -15,13 +16,18 @@
 
 namespace warpgemm::mainloop {
 
+template <class Config>
+inline constexpr bool kGathersRows = requires { Config::kGathersRows; };
+
 // How the operands lie in a stage, get there, and are multiplied. `Group` is the shape of a consumer's accumulator.
 template <class Config, class Group, class Element, Major MajorA, Major MajorB, int Weights>
 struct HopperOperands {
   using Tile = typename Config::Tile;
   using LayoutA = OperandLayout<Tile::kM, MajorA, kBytesOf<Element>>;
   using LayoutB = OperandLayout<Tile::kN, MajorB, kBytesOf<Element>>;
-  using Loader = DenseStageLoader<LayoutA, LayoutB, Tile::kK, typename Config::Cluster, Weights>;
+  using Loader = std::conditional_t<kGathersRows<Config>,
+                                    GatheringStageLoader<LayoutA, LayoutB, Tile::kK, typename Config::Cluster, Weights>,
+                                    DenseStageLoader<LayoutA, LayoutB, Tile::kK, typename Config::Cluster, Weights>>;
   using GroupTile = std::conditional_t<kIsFloat8<Element>, warp::Float8WgmmaTile<Group, Element, LayoutA, LayoutB>,
                                        warp::WgmmaTile<Group, Element, LayoutA, LayoutB>>;
   static constexpr int kOverreadBytes = 64 * LayoutA::kLineBytes - Loader::kRepeatBytes;  // by a short tile's wgmma
@@ -49,14 +55,16 @@ struct HopperOperands<Config, Group, Packed<How, Half>, Major::K, Major::K, 1> {
 
 // One producer keeps up with a tile of 128 x 64. More are slower there: its steady pace keeps neighbouring blocks in
 // step, so that L2 merges their requests.
-template <class Tile>
-inline constexpr int kProducerWarpsFor = Tile::kM * Tile::kN < 128 * 64 ? 2 : 1;
+template <class Config, class Tile = typename Config::Tile>
+inline constexpr int kProducerWarpsFor =
+    kGathersRows<Config> ? arch::kWarpgroupWarps : (Tile::kM * Tile::kN < 128 * 64 ? 2 : 1);
 
 // A Config gives:
 //   Tile             a block's M x N of accumulators, and a stage's K in lines of 128 bytes of A
 //   Cluster          blocks along M, which multicast B, or along N, which multicast A
 //   kSchedule        how the consumers divide the tiles
 //   kStages          the number of stages in the pipeline
+//   kGathersRows     if it has this member, A's rows are those that the Problem's groups name
 // and, for the kernel's epilogue:
 //   kSubtileColumns     the width that it moves at a time
 //   kStagingBuffers     how many such subtiles each warp can have on their way to or from global memory
@@ -65,7 +73,7 @@ inline constexpr int kProducerWarpsFor = Tile::kM * Tile::kN < 128 * 64 ? 2 : 1;
 template <class ConfigType, class ElementType, Major MajorA, Major MajorB, int Accumulators,
           class DelayInjection = arch::NoDelays>
 struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Tile, kIsPacked<ElementType>>,
-                          kProducerWarpsFor<typename ConfigType::Tile>> {
+                          kProducerWarpsFor<ConfigType>> {
   using Roles = typename Hopper::WarpRoles;
   using Config = ConfigType;
   using Element = ElementType;
@@ -93,7 +101,7 @@ struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Ti
   using RowSums =
       std::conditional_t<kSumsRows, warp::RowSums<Element, typename Operands::LayoutA, Accumulator::kFragments, 64>,
                          warp::NoRowSums>;
-  using Stages = Pipeline<Roles::kProducerWarps, (kMulticastSize > 1), Delays>;
+  using Stages = Pipeline<kGathersRows<Config> ? 1 : Roles::kProducerWarps, (kMulticastSize > 1), Delays>;
   static_assert(StageLoader<Loader>);
   static_assert(!(kIsPingPong && GroupTile::kIsSynchronous), "it needs another consumer's products to fill its waits");
 
@@ -118,17 +126,27 @@ struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Ti
     WARPGEMM_DEVICE Producer(const Loader& loader, Storage storage, int index)
         : loader_(loader), storage_(storage), index_(index) {}
 
-    WARPGEMM_DEVICE void load(Position tile, scheduler::KRange k, int rank) {
+    WARPGEMM_DEVICE void load(OperandOrigins tile, scheduler::KRange k, int rank) {
       const Stages pipeline = storage_.pipeline(loader_);
+      int own_row = 0;
+      if constexpr (kGathersRows<Config>) own_row = loader_.row_of_lane(tile, index_);
 #pragma unroll 1
       for (int i = 0; i < k.count; ++i, pipeline.advance(state_)) {
-        pipeline.fill(index_, state_, loader_.arriving_bytes(tile), [&](arch::Mbarrier full) {
-          loader_.load(storage_.stages + state_.stage * Loader::kBytes, tile, k.first + i, rank, full);
-        });
+        const auto stage = [&] { return storage_.stages + state_.stage * Loader::kBytes; };
+        const auto load = [&](arch::Mbarrier full) { loader_.load(stage(), tile, k.first + i, rank, full); };
+        if constexpr (kGathersRows<Config>) {
+          pipeline.fill_together(index_ == 0, state_, loader_.arriving_bytes(tile), load,
+                                 [&] { loader_.gather(stage(), k.first + i, index_, own_row); });
+        } else {
+          pipeline.fill(index_, state_, loader_.arriving_bytes(tile), load);
+        }
       }
     }
 
-    WARPGEMM_DEVICE void drain() const { storage_.pipeline(loader_).drain(index_, state_); }
+    WARPGEMM_DEVICE void drain() const {
+      if constexpr (kGathersRows<Config>) arch::commit_copies(), arch::wait_copies<0>();
+      storage_.pipeline(loader_).drain(index_, state_);
+    }
 
    private:
     const Loader& loader_;
@@ -188,6 +206,7 @@ struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Ti
       const auto start_k_tile = [&](bool accumulate) {
         const int stage = arch::uniform(state_.stage);
         pipeline.wait(state_);
+        if constexpr (kGathersRows<Config>) arch::fence_for_tma();  // wgmma reads as TMA does, unlike cp.async
         tile.template start<Tile::kK>(acc, storage_.stages + stage * Loader::kBytes, accumulate);
         pipeline.advance(state_);
         return stage;

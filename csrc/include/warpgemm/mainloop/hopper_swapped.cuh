@@ -72,7 +72,7 @@ struct HopperSwapped
         : loader_(loader), storage_(storage), index_(index) {}
 
     // A low tile's k-tile lasts only 200 cycles, so all that can be is worked out before the loop.
-    WARPGEMM_DEVICE void load(Position tile, scheduler::KRange k, int rank) {
+    WARPGEMM_DEVICE void load(OperandOrigins tile, scheduler::KRange k, int rank) {
       const Stages pipeline = storage_.pipeline(loader_);
       loader_.each_segment(tile, k, rank, [&](auto boxes, int k_tiles) {
 #pragma unroll 1

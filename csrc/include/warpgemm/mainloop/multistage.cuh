@@ -69,7 +69,7 @@ class Multistage {
   WARPGEMM_DEVICE Position warp_origin(Position tile) const { return tile.moved(origin_.row, origin_.column); }
 
   // Adds the products of `k` to the accumulator, and then those of the same k-tiles of a2 and b2, if there are such.
-  WARPGEMM_DEVICE void multiply(Accumulator& acc, RowSums& row_sums, const Problem& problem, Position tile,
+  WARPGEMM_DEVICE void multiply(Accumulator& acc, RowSums& row_sums, const Problem& problem, OperandOrigins tile,
                                 scheduler::KRange k) const {
     // With no K, the operands' addresses and strides may be anything.
     const int segments = k.count > 0 ? (kTakesSecondSegment ? problem.k_segments() : 1) : 0;
@@ -87,13 +87,13 @@ class Multistage {
   using Loader = std::conditional_t<Config::kGathers, UnalignedLoader<Layout, kThreads>, AlignedLoader<Layout>>;
 
   static WARPGEMM_DEVICE ThreadLoader auto loader_of_b(const Problem& problem, int segment, Position first,
-                                                       int k_extent) {
+                                                       int metadata, int k_extent) {
     if constexpr (Accumulators == 2) {
       using Half = typename Policy::template Layout<Tile::kN / 2, MajorB>;
       return HalvesLoader<Loader<Half>, Half::kBytes>{{problem.b, first, problem.n, k_extent},
                                                       {problem.b2, first, problem.n, k_extent}};
     } else if constexpr (kIsPacked<Element>) {
-      return PackedLoader<LayoutB, kThreads>(problem, first);
+      return PackedLoader<LayoutB, kThreads>(problem, first, metadata);
     } else {
       return Loader<LayoutB>(segment == 0 ? problem.b : problem.b2, first, problem.n, k_extent);
     }
@@ -102,11 +102,10 @@ class Multistage {
   // Loads run kStages - 1 k-tiles ahead, also past the end of K, where they read nothing and write zeros. That keeps
   // the number of copies in flight constant.
   WARPGEMM_DEVICE void multiply_segment(Accumulator& acc, RowSums& row_sums, const Problem& problem, int segment,
-                                        Position tile, scheduler::KRange k) const {
-    const int first_k = k.first * kTileK, k_extent = min(k.count * kTileK, problem.k - first_k);
-    Loader<LayoutA> loader_a(segment == 0 ? problem.a : problem.a2, {tile.batch, tile.row, first_k}, problem.m,
-                             k_extent);
-    auto loader_b = loader_of_b(problem, segment, {tile.batch, tile.column, first_k}, k_extent);
+                                        OperandOrigins tile, scheduler::KRange k) const {
+    const int first_k = k.first * kTileK, k_extent = min(k.count * kTileK, problem.k - tile.a.column - first_k);
+    Loader<LayoutA> loader_a(segment == 0 ? problem.a : problem.a2, tile.a.moved(0, first_k), problem.m, k_extent);
+    auto loader_b = loader_of_b(problem, segment, tile.b.moved(0, first_k), tile.metadata, k_extent);
     const auto wait_for_stage = [] {
       arch::wait_copies<kStages - 2>();
       __syncthreads();
@@ -149,7 +148,7 @@ class Multistage {
 
     // A tile away from the edges needs no bounds checks, until its loads near the end of K.
     const bool is_interior =
-        !Config::kGathers && tile.row + Tile::kM <= problem.m && tile.column + OutputTile::kN <= problem.n;
+        !Config::kGathers && tile.a.row + Tile::kM <= problem.m && tile.b.row + OutputTile::kN <= problem.n;
     const int whole_k_tiles = is_interior ? max(k_extent / kTileK - (kStages - 1), 0) : 0;
 #pragma unroll 1
     for (int left = whole_k_tiles; left > 0; --left) multiply_k_tile(std::true_type{});

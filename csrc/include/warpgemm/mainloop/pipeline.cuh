@@ -41,10 +41,10 @@ class Pipeline {
 
   // Producer warp: initialises its own stages, each of which `reading_warps` of each block read. One lane does it all,
   // since the instruction is uniform: a barrier for each lane compiles to a loop of 60 cycles a barrier.
-  WARPGEMM_DEVICE void init(int producer, int reading_warps) const {
+  WARPGEMM_DEVICE void init(int producer, int reading_warps, int filling_arrivals = 1) const {
     arch::by_one_lane([&] {
       for (int stage = Producers > 1 ? producer : 0; stage < stages_; stage += Producers) {
-        full_[stage].init(1);
+        full_[stage].init(filling_arrivals);
         empty_[stage].init(reading_warps * cluster_size_);
       }
     });
@@ -63,6 +63,14 @@ class Pipeline {
       full_[at.stage].arrive_expecting(bytes);
       load(full_[at.stage]);
     });
+  }
+
+  // The same for a stage that several warps fill together. All their threads also call `copy`, which uses cp.async.
+  WARPGEMM_DEVICE void fill_together(bool is_leader, State at, int bytes, auto load, auto copy) const {
+    static_assert(Producers == 1);
+    is_leader ? fill(0, at, bytes, load) : wait_empty(at);
+    copy();
+    full_[at.stage].arrive_after_copies();
   }
 
   // Producer warp, after the last load: keeps the block alive until other blocks' consumers have stopped arriving on

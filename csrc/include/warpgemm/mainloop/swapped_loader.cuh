@@ -105,7 +105,7 @@ class SwappedStageLoader {
   WARPGEMM_DEVICE int bytes() const { return bytes_; }
 
   // Calls `use(the first k-tile's Boxes, number of k-tiles)` for the part of the range in each pair of operands.
-  WARPGEMM_DEVICE void each_segment(Position tile, scheduler::KRange k, int rank, auto use) const {
+  WARPGEMM_DEVICE void each_segment(OperandOrigins tile, scheduler::KRange k, int rank, auto use) const {
 #pragma unroll 1
     while (k.count > 0) {
       const int count = k.first < segment_k_tiles_ ? min(k.count, segment_k_tiles_ - k.first) : k.count;
@@ -121,10 +121,10 @@ class SwappedStageLoader {
     arch::prefetch_tensor_map(a_[0]);
     arch::prefetch_tensor_map(b_[0]);
   }
-  WARPGEMM_DEVICE void prefetch_a(Position tile, int k_tile, int rank) const {
+  WARPGEMM_DEVICE void prefetch_a(OperandOrigins tile, int k_tile, int rank) const {
     slices_of_a(tile, k_tile, rank).prefetch();
   }
-  WARPGEMM_DEVICE void prefetch_b(Position tile, int k_tile, int rank) const {
+  WARPGEMM_DEVICE void prefetch_b(OperandOrigins tile, int k_tile, int rank) const {
     slices_of_b(tile, k_tile, rank).prefetch();
   }
 
@@ -143,10 +143,10 @@ class SwappedStageLoader {
   WARPGEMM_DEVICE int segment(int k_tile) const { return Weights == 1 && k_tile >= segment_k_tiles_ ? 1 : 0; }
   WARPGEMM_DEVICE int first_k(int k_tile) const { return (k_tile - segment(k_tile) * segment_k_tiles_) * kTileK; }
 
-  WARPGEMM_DEVICE SlicesA slices_of_a(Position tile, int k_tile, int rank) const {
+  WARPGEMM_DEVICE SlicesA slices_of_a(OperandOrigins tile, int k_tile, int rank) const {
     const int line = (rank >> rank_shift_) * slice_lines_a_;
     return {.maps = &a_[segment(k_tile)],
-            .box = SlicesA::box_of({tile.batch, tile.row, first_k(k_tile)}, line),
+            .box = SlicesA::box_of(tile.a.moved(0, first_k(k_tile)), line),
             .offset_bytes = Panels * kPanelBytes + line * 2 * panel_rows_a(),
             .panels = MajorA == Major::K ? 1 : shape.rows >> (panel_rows_a() == kPanelLines ? 6 : 5),
             .ranks = ranks_a_ << rank_m(rank),
@@ -154,12 +154,12 @@ class SwappedStageLoader {
   }
 
   // TMA is slow to fill in zeros, so a panel past B's edge is not loaded. Its results are never stored.
-  WARPGEMM_DEVICE SlicesB slices_of_b(Position tile, int k_tile, int rank) const {
+  WARPGEMM_DEVICE SlicesB slices_of_b(OperandOrigins tile, int k_tile, int rank) const {
     const int line = rank_m(rank) * slice_lines_b_;
     return {.maps = &b_[segment(k_tile)],
-            .box = SlicesB::box_of({tile.batch, tile.column, first_k(k_tile)}, line),
+            .box = SlicesB::box_of(tile.b.moved(0, first_k(k_tile)), line),
             .offset_bytes = line * kLineBytes,
-            .panels = min(max((columns_ - tile.column + kPanelLines - 1) >> 6, 0) * Weights, Panels),
+            .panels = min(max((columns_ - tile.b.row + kPanelLines - 1) >> 6, 0) * Weights, Panels),
             .ranks = ranks_b_ << (rank - rank_m(rank))};
   }
 

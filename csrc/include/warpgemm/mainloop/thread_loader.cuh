@@ -157,9 +157,10 @@ class PackedLoader {
   static constexpr int kLineK = Layout::kTileK / Layout::kMostGroups;
 
  public:
-  WARPGEMM_DEVICE PackedLoader(const Problem& problem, Position first)
+  WARPGEMM_DEVICE PackedLoader(const Problem& problem, Position first, int metadata)
       : values_(problem.b, first, problem.n, packed::value_count(Layout::kPacking, problem.k)),
         problem_(problem),
+        metadata_(metadata),
         row_(first.row + row()),
         k_(line() * kLineK) {}
 
@@ -168,7 +169,7 @@ class PackedLoader {
     values_.template load_next<IsWhole>(tile);
     if constexpr (kVectors > 0) {
       const char* words =
-          *problem_.metadata.at<char[Layout::kWordBytes]>({0, k_ >> packed::group_bits(problem_.group), row_});
+          *problem_.metadata.at<char[Layout::kWordBytes]>({metadata_, k_ >> packed::group_bits(problem_.group), row_});
       if (threadIdx.x < kVectors)
         arch::copy_async(tile + Layout::word_offset(row(), line()), words,
                          row_ < problem_.n && k_ < problem_.k ? kVectorBytes : 0);
@@ -182,7 +183,7 @@ class PackedLoader {
 
   VectorLoader<typename Layout::Values, Threads> values_;
   const Problem& problem_;
-  int row_, k_;
+  int metadata_, row_, k_;
 };
 
 // For two accumulators: half of the tile's rows come from b, and half from b2.

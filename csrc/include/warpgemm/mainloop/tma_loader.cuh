@@ -14,7 +14,7 @@ namespace warpgemm::mainloop {
 
 // A stage's loader is encoded on the host, travels in the kernel's parameters, and is called by one thread.
 template <class Type>
-concept StageLoader = requires(Type loader, const Problem& problem, Position tile, int k_tile, int rank,
+concept StageLoader = requires(Type loader, const Problem& problem, OperandOrigins tile, int k_tile, int rank,
                                arch::SharedAddress stage, arch::Mbarrier full) {
   { Type::kBytes } -> std::convertible_to<int>;
   { Type::kTileK } -> std::convertible_to<int>;
@@ -75,8 +75,9 @@ class RowLoader {
   static constexpr bool kShortensEdge = Layout::kMajor == Major::K && Cluster::kM * Cluster::kN == 1;
 
  public:
-  cudaError_t encode(int matrix, const Matrix& a, Extent extent) {
-    const int edge_rows = kShortensEdge ? extent.rows % Layout::kRows : 0;
+  // A group's tiles may begin at any row.
+  cudaError_t encode(int matrix, const Matrix& a, Extent extent, const Groups& groups) {
+    const int edge_rows = kShortensEdge && !groups ? extent.rows % Layout::kRows : 0;
     edge_row_ = extent.rows - edge_rows;
     edge_bytes_ = edge_rows * Layout::kLineBytes;
     const cudaError_t error = edge_row_ > 0 ? Loader::encode(maps_[matrix][0], a, extent) : cudaSuccess;
@@ -89,7 +90,7 @@ class RowLoader {
     for (const CUtensorMap& map : maps_[0]) arch::prefetch_tensor_map(map);
   }
 
-  // `tile` is a position in the output.
+  // `tile` gives the matrix of the batch and the first row.
   WARPGEMM_DEVICE void load(arch::SharedAddress to, int matrix, Position tile, int k, int rank,
                             arch::Mbarrier full) const {
     Loader::load(to, maps_[matrix][is_edge(tile)], {tile.batch, tile.row, k}, rank, full, false);
@@ -109,7 +110,7 @@ class RowLoader {
 // A stage is A's tile, then B's, `Repeats` times over along K. With two `Weights`, half of B's rows come from b and
 // half from b2, so that one thread holds both accumulators of an output. The k-tiles run through segments: the K of a
 // and b, then that of a2 and b2, and then that of each term.
-template <class LayoutA, class LayoutB, int Repeats, class Cluster, int Weights>
+template <class LayoutA, class LayoutB, int Repeats, class Cluster, int Weights, bool LoadsA = true>
 class DenseStageLoader {
   using PartB = OperandLayout<LayoutB::kRows / Weights, LayoutB::kMajor, LayoutB::kElementBytes>;
   using LoaderB = TmaLoader<PartB, Cluster::kM>;
@@ -141,7 +142,7 @@ class DenseStageLoader {
       if (Weights == 2) add_b(term.b2, rows_of_b, term.k);
       if (error != cudaSuccess) return;
       if (segments > 0) segment_starts_[segments - 1] = k_tiles;
-      error = a_.encode(segments++, term.a, {problem.batch, problem.m, term.k});
+      if (LoadsA) error = a_.encode(segments++, term.a, {problem.batch, problem.m, term.k}, problem.groups);
       k_tiles += ceil_div(term.k, kTileK);
     };
     add_segment({problem.a, problem.b, problem.b2, problem.k}, stack ? stack.rows[0] : problem.n);
@@ -153,32 +154,33 @@ class DenseStageLoader {
     return error;
   }
 
-  WARPGEMM_DEVICE int arriving_bytes(Position tile) const {
-    return Repeats * (a_.arriving_bytes(tile) + LayoutB::kBytes);
+  WARPGEMM_DEVICE int arriving_bytes(OperandOrigins tile) const {
+    return Repeats * ((LoadsA ? a_.arriving_bytes(tile.a) : 0) + LayoutB::kBytes);
   }
 
   WARPGEMM_DEVICE void prefetch_maps() const {
-    a_.prefetch_maps();
+    if (LoadsA) a_.prefetch_maps();
     arch::prefetch_tensor_map(b_[0]);
   }
 
-  WARPGEMM_DEVICE void load(arch::SharedAddress stage, Position tile, int k_tile, int rank, arch::Mbarrier full) const {
+  WARPGEMM_DEVICE void load(arch::SharedAddress stage, OperandOrigins tile, int k_tile, int rank,
+                            arch::Mbarrier full) const {
     each_repeat(tile, k_tile, [&](int repeat, int segment, int map, Position of_b) {
       const arch::SharedAddress a = stage + repeat * kRepeatBytes;
-      a_.load(a, segment, tile, of_b.column, rank, full);
+      if (LoadsA) a_.load(a, segment, tile.a, of_b.column, rank, full);
 #pragma unroll
       for (int part = 0; part < Weights; ++part)
         LoaderB::load(a + LayoutA::kBytes + part * PartB::kBytes, b_[map + part], of_b, rank, full, evicts_b_first_);
     });
   }
 
-  WARPGEMM_DEVICE void prefetch_a(Position tile, int k_tile, int rank) const {
+  WARPGEMM_DEVICE void prefetch_a(OperandOrigins tile, int k_tile, int rank) const {
     each_repeat(tile, k_tile, [&](int /*repeat*/, int segment, int /*map*/, Position of_b) {
-      a_.prefetch(segment, tile, of_b.column, rank);
+      a_.prefetch(segment, tile.a, of_b.column, rank);
     });
   }
 
-  WARPGEMM_DEVICE void prefetch_b(Position tile, int k_tile, int rank) const {
+  WARPGEMM_DEVICE void prefetch_b(OperandOrigins tile, int k_tile, int rank) const {
     each_repeat(tile, k_tile, [&](int /*repeat*/, int /*segment*/, int map, Position of_b) {
 #pragma unroll
       for (int part = 0; part < Weights; ++part) LoaderB::prefetch(b_[map + part], of_b, rank);
@@ -202,11 +204,11 @@ class DenseStageLoader {
 
   // Calls `use(repeat, segment, the index of B's first map, B's position in that map)`.
   template <class Use>
-  WARPGEMM_DEVICE void each_repeat(Position tile, int k_tile, Use use) const {
-    const Place segment(segment_starts_, k_tile), weight(stack_starts_, tile.column);
+  WARPGEMM_DEVICE void each_repeat(OperandOrigins tile, int k_tile, Use use) const {
+    const Place segment(segment_starts_, k_tile), weight(stack_starts_, tile.b.row);
     const bool is_stacked = kTakesTerms && Weights == 1 && segment.index == 0;
     const int map = is_stacked ? weight.index : segment.index * Weights + (kTakesTerms ? stacked_maps_ : 0);
-    const Position of_b{tile.batch, is_stacked ? weight.offset : tile.column, segment.offset * kTileK};
+    const Position of_b{tile.b.batch, is_stacked ? weight.offset : tile.b.row, tile.b.column + segment.offset * kTileK};
 #pragma unroll
     for (int repeat = 0; repeat < Repeats; ++repeat)
       use(repeat, segment.index, map, of_b.moved(0, repeat * LayoutA::kTileK));
@@ -233,7 +235,7 @@ class PackedStageLoader {
   cudaError_t encode(const Problem& problem, bool evicts_b_first) {
     if (problem.k == 0) return cudaSuccess;
     evicts_b_first_ = evicts_b_first;
-    if (const cudaError_t error = a_.encode(0, problem.a, problem.a_extent())) return error;
+    if (const cudaError_t error = a_.encode(0, problem.a, problem.a_extent(), problem.groups)) return error;
     if (const cudaError_t error = LoaderB::encode(values_, problem.b, problem.b_extent())) return error;
     groups_ = kHasMetadata ? kTileK / problem.group : 0;
     if (!kHasMetadata) return cudaSuccess;
@@ -241,8 +243,8 @@ class PackedStageLoader {
                                    {.rows = groups_, .columns = LayoutB::kRows, .is_swizzled = false});
   }
 
-  WARPGEMM_DEVICE int arriving_bytes(Position tile) const {
-    return Repeats * a_.arriving_bytes(tile) + LayoutB::word_offset(0, groups_);
+  WARPGEMM_DEVICE int arriving_bytes(OperandOrigins tile) const {
+    return Repeats * a_.arriving_bytes(tile.a) + LayoutB::word_offset(0, groups_);
   }
 
   WARPGEMM_DEVICE void prefetch_maps() const {
@@ -251,31 +253,34 @@ class PackedStageLoader {
     if (kHasMetadata) arch::prefetch_tensor_map(metadata_);
   }
 
-  WARPGEMM_DEVICE void load(arch::SharedAddress stage, Position tile, int k_tile, int rank, arch::Mbarrier full) const {
+  WARPGEMM_DEVICE void load(arch::SharedAddress stage, OperandOrigins tile, int k_tile, int rank,
+                            arch::Mbarrier full) const {
     const arch::SharedAddress b = stage + Repeats * LayoutA::kBytes;
     LoaderB::load(b, values_, values_box(tile, k_tile), rank, full, evicts_b_first_);
     if (kHasMetadata)
       arch::tma_load(b + LayoutB::word_offset(0, 0), metadata_, metadata_box(tile, k_tile), full, evicts_b_first_);
 #pragma unroll
     for (int repeat = 0; repeat < Repeats; ++repeat)
-      a_.load(stage + repeat * LayoutA::kBytes, 0, tile, k_tile * kTileK + repeat * LayoutA::kTileK, rank, full);
+      a_.load(stage + repeat * LayoutA::kBytes, 0, tile.a, k_tile * kTileK + repeat * LayoutA::kTileK, rank, full);
   }
 
-  WARPGEMM_DEVICE void prefetch_a(Position tile, int k_tile, int rank) const {
+  WARPGEMM_DEVICE void prefetch_a(OperandOrigins tile, int k_tile, int rank) const {
 #pragma unroll
-    for (int k = 0; k < kTileK; k += LayoutA::kTileK) a_.prefetch(0, tile, k_tile * kTileK + k, rank);
+    for (int k = 0; k < kTileK; k += LayoutA::kTileK) a_.prefetch(0, tile.a, k_tile * kTileK + k, rank);
   }
 
-  WARPGEMM_DEVICE void prefetch_b(Position tile, int k_tile, int rank) const {
+  WARPGEMM_DEVICE void prefetch_b(OperandOrigins tile, int k_tile, int rank) const {
     LoaderB::prefetch(values_, values_box(tile, k_tile), rank);
     if (kHasMetadata) arch::tma_prefetch(metadata_, metadata_box(tile, k_tile));
   }
 
  private:
-  static WARPGEMM_DEVICE Position values_box(Position tile, int k_tile) {
-    return {tile.batch, tile.column, k_tile * LayoutB::Values::kTileK};
+  static WARPGEMM_DEVICE Position values_box(OperandOrigins tile, int k_tile) {
+    return tile.b.moved(0, k_tile * LayoutB::Values::kTileK);
   }
-  WARPGEMM_DEVICE Position metadata_box(Position tile, int k_tile) const { return {0, k_tile * groups_, tile.column}; }
+  WARPGEMM_DEVICE Position metadata_box(OperandOrigins tile, int k_tile) const {
+    return {tile.metadata, k_tile * groups_, tile.b.row};
+  }
 
   RowLoader<LayoutA, Cluster, 1> a_;
   CUtensorMap values_, metadata_;

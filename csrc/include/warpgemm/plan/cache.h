@@ -52,7 +52,9 @@ class PlanCache {
     for (Term& term : problem.terms) forget(term.a, term.b, term.b2);
     for (Matrix& weight : problem.stack.below) forget(weight);
     static const int kLimit = 0;
-    for (const int** limit : {&problem.row_limit, &problem.k_limit}) *limit = *limit != nullptr ? &kLimit : nullptr;
+    for (const int** limit :
+         {&problem.row_limit, &problem.k_limit, &problem.groups.ends, &problem.groups.gathered_rows})
+      *limit = *limit != nullptr ? &kLimit : nullptr;
     return problem;
   }
 

@@ -29,6 +29,7 @@ inline std::string kernel_name(const Kernel& kernel) {
          << (kernel.has_runtime_tile() ? "_swapped" : "");
   }
   if (kernel.has_limits) text << "_limited";
+  if (kernel.grouping != Grouping::None) text << (kernel.gathers ? "_gathering" : "_grouped");
   if (kernel.loads_words) text << "_words";
   if (kernel.packing != Packing::None) {
     text << '_' << name_of(kernel.packing);

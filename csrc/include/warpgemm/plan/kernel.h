@@ -40,9 +40,11 @@ struct Kernel {
   int shared_bytes;
   bool can_split_in_cluster, can_split_in_workspace, sums_rows;
 
-  bool has_limits = false;      // it serves the problems that have limits, and no others
-  bool takes_terms = false;     // and a stack of weights, which are never copied for it
-  bool swaps_operands = false;  // so that tile_n runs along the instruction's M
+  bool has_limits = false;             // it serves the problems that have limits, and no others
+  Grouping grouping = Grouping::None;  // likewise
+  bool gathers = false;                // and likewise, the rows of a
+  bool takes_terms = false;            // and a stack of weights, which are never copied for it
+  bool swaps_operands = false;         // so that tile_n runs along the instruction's M
 
   // Unless these are zero, its tile_m can be any multiple of `row_step` from `fewest_rows` on, in any cluster.
   int fewest_rows = 0, row_step = 0, pipeline_bytes = 0;

@@ -66,7 +66,7 @@ inline Launches choose_launches(const Problem& problem, const EpilogueSummary& e
   Launches best{.first = whole};
   if (whole.kernel == nullptr || whole.kernel->loop != MainLoop::Hopper || whole.cycles < kFewestCycles) return best;
   if (problem.batch != 1 || problem.packing != Packing::None || problem.has_limits() || request.split_k) return best;
-  if (problem.stack || std::ranges::find(whole.realigns, true) != whole.realigns.end()) return best;
+  if (problem.stack || problem.groups || std::ranges::find(whole.realigns, true) != whole.realigns.end()) return best;
 
   for (const Position cut : promising_cuts(problem, epilogue, machine, request, whole)) {
     if (cut.row == 0 && cut.column == 0) continue;

@@ -182,12 +182,25 @@ bool each_plan(const Problem& problem, const EpilogueSummary& epilogue, const Ma
   for (std::size_t i = 0; i < access.size(); ++i)
     access.at(i) = Access::of(problem.*kOperands.at(i).matrix, kOperands.at(i).extent(problem));
   const CostModel cost(problem, epilogue, device, machine.rates);
+  const auto product_cycles = [&](const Kernel& kernel, SplitK split) {
+    if (!problem.groups) return cost.product(kernel, split);
+    // A group's last tile is half full on average, so the estimates for a few sizes around the mean are averaged.
+    constexpr std::array kEighths = {-3, -1, 1, 3};
+    const int mean = problem.groups.side == Grouping::Rows ? problem.as_batch().m : problem.as_batch().k;
+    double cycles = 0;
+    for (const int eighths : kEighths) {
+      const Problem equal = problem.as_batch(eighths * std::min(mean, 256) / 8);
+      cycles += CostModel(equal, epilogue, device, machine.rates).product(kernel, split) / kEighths.size();
+    }
+    return cycles;
+  };
 
   bool lacks_build = false;
   for (const Kernel& kernel : machine.kernels) {
     if (kernel.type != problem.a.type || kernel.results != epilogue.results) continue;
     if (kernel.packing != problem.packing || kernel.epilogue != epilogue.name) continue;
-    if (kernel.has_limits != problem.has_limits()) continue;
+    if (kernel.has_limits != problem.has_limits() || kernel.grouping != problem.groups.side) continue;
+    if (kernel.gathers != (problem.groups.gathered_rows != nullptr)) continue;
     if (kernel.is_lean && !(epilogue.can_use_tma && contains(kernel.activations, epilogue.activation))) continue;
     if (!access[0].suits(kernel, kernel.major_a) || !access[1].suits(kernel, kernel.major_b)) continue;
     if (!reads_terms_and_stack(kernel, problem) || !satisfies(kernel, request, device)) continue;
@@ -208,7 +221,7 @@ bool each_plan(const Problem& problem, const EpilogueSummary& epilogue, const Ma
     }
     const auto estimate = [&](RuntimeTile tile) {
       plan.tile = tile;
-      plan.cycles = other_passes + cost.product(plan.instance(), plan.split_k);
+      plan.cycles = other_passes + product_cycles(plan.instance(), plan.split_k);
       use(plan);
     };
     each_split(kernel, problem, epilogue, device, request, [&](SplitK split) {

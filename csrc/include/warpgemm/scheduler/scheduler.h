@@ -43,6 +43,16 @@ concept TileScheduler = requires(const Type scheduler, typename Type::Params par
   { scheduler.k_range(work) } -> std::same_as<KRange>;
 };
 
+// A scheduler says where a tile's operands lie only if that does not follow from its place in the output.
+template <TileScheduler Scheduler>
+WARPGEMM_DEVICE OperandOrigins operands_of(const Scheduler& scheduler, typename Scheduler::Work work) {
+  if constexpr (requires { scheduler.operands(work); }) {
+    return scheduler.operands(work);
+  } else {
+    return OperandOrigins::of(scheduler.origin(work));
+  }
+}
+
 // Of the k-tiles of one operand, every `stride`-th from the `first`.
 struct PrefetchShare {
   int first, stride;
@@ -56,8 +66,10 @@ concept ClusterTileScheduler = TileScheduler<Type> && requires(const Type schedu
   { Type::splits_in_cluster() } -> std::same_as<bool>;
   { scheduler.cluster_size() } -> std::same_as<int>;
   { scheduler.rank() } -> std::same_as<int>;
-  { scheduler.share_of_a(Position{}) } -> std::same_as<PrefetchShare>;
-  { scheduler.share_of_b(Position{}) } -> std::same_as<PrefetchShare>;
+  requires Type::kReadsMemory || requires {
+    { scheduler.share_of_a(Position{}) } -> std::same_as<PrefetchShare>;
+    { scheduler.share_of_b(Position{}) } -> std::same_as<PrefetchShare>;
+  };
 };
 
 }  // namespace warpgemm::scheduler

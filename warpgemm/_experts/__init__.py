@@ -1,0 +1,1 @@
+"""Grouped products and mixtures of experts."""
