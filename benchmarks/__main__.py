@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 import torch._inductor.config
 
-from benchmarks import cliffs, drawn, layers, loss, models, packed, report, suites
+from benchmarks import cliffs, drawn, experts, layers, loss, models, packed, report, suites
 from benchmarks.measure import Result, measure
 from benchmarks.shapes import FITTING_SEEDS, PUBLISHED_SEED
 
-AnyCase = suites.Case | models.ModelCase | loss.LossCase | layers.LayerCase
+AnyCase = suites.Case | models.ModelCase | loss.LossCase | layers.LayerCase | experts.ExpertsCase
 
 PROGRESS_SECONDS = 5
 
@@ -46,10 +46,9 @@ def _cases(suite: str, options: argparse.Namespace) -> Iterator[AnyCase]:
         return drawn.cases(suite, seed, options.count, options.autotune)
     if suite in suites.CLIFF_NAMES:
         return cliffs.cases(suite)
-    if suite == "loss":
-        return loss.cases()
-    if suite == "layers":
-        return layers.cases()
+    if module := {"loss": loss, "layers": layers, "experts": experts}.get(suite):
+        cases: Iterator[AnyCase] = module.cases()
+        return cases
     if suite in suites.PACKED_NAMES:
         return packed.cases(suite)
     return models.cases(suite) if suite in suites.MODEL_NAMES else suites.cases(suite, options.autotune)

@@ -141,3 +141,4 @@ def cases() -> Iterator[LayerCase]:
     yield LayerCase("generate", "Llama-3.2-1B", _generate)
     for name in ("BERT-base", "ViT-B/16"):
         yield LayerCase("encoder's training step", name, models.training, both)
+    yield LayerCase("training step with experts", "Qwen3-MoE, 4 layers", models.training, has_loss=True)

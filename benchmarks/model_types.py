@@ -39,7 +39,13 @@ KINDS: dict[str, tuple[Any, Any]] = {
         transformers.AutoModelForImageClassification,
     ),
 }
-FUSIONS = {"norms": "Norm", "QKV": "in one product", "rotary": "the rotary embedding", "head norms": "for each head"}
+FUSIONS = {
+    "norms": "Norm",
+    "QKV": "in one product",
+    "rotary": "the rotary embedding",
+    "head norms": "for each head",
+    "experts": "experts of",
+}
 
 
 def _small_model(model_type: str, kind: str) -> Any:

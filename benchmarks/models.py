@@ -43,6 +43,17 @@ QWEN3_SMALLEST: Inputs = LLAMA_1B | {
     "head_dim": 128,
     "vocab_size": 151936,
 }
+QWEN3_MOE: Inputs = {  # the first layers of Qwen3-30B-A3B
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
 GEMMA3_1B: Inputs = LLAMA_1B | {
     "hidden_size": 1152,
     "intermediate_size": 6912,
@@ -77,6 +88,7 @@ _BUILDERS: dict[str, Callable[[], tuple[nn.Module, Inputs]]] = {
     "Llama-3.2-1B": lambda: _decoder(transformers.LlamaConfig(**LLAMA_1B)),
     "Llama-3-8B": lambda: _decoder(transformers.LlamaConfig(**LLAMA_8B), 1, 4096),
     "Qwen3-0.6B": lambda: _decoder(transformers.Qwen3Config(**QWEN3_SMALLEST)),
+    "Qwen3-MoE, 4 layers": lambda: _decoder(transformers.Qwen3MoeConfig(**QWEN3_MOE)),
     "Gemma-3-1B": lambda: _decoder(transformers.Gemma3TextConfig(**GEMMA3_1B), 2),
 }
 MODELS = ("BERT-base", "ViT-B/16", "Llama-3.2-1B")  # of this file's suites

@@ -28,7 +28,7 @@ PACKED_NAMES = ("sparse", "fp8", "int8", "int8_weight", "int4_weight")  # in pac
 MODEL_NAMES = ("models", "compiled")  # in models.py
 DRAWN_NAMES = (*BANDS, "after_pytorch", "sustained", "random_train")  # in drawn.py
 CLIFF_NAMES = ("thin", "rows")  # in cliffs.py
-ALL_NAMES = (*NAMES, *DRAWN_NAMES, *CLIFF_NAMES, *PACKED_NAMES, "loss", "layers", *MODEL_NAMES)
+ALL_NAMES = (*NAMES, *DRAWN_NAMES, *CLIFF_NAMES, *PACKED_NAMES, "loss", "layers", "experts", *MODEL_NAMES)
 
 
 @dataclass

@@ -130,3 +130,25 @@ def test_it_is_one_kernel(activation):
 def test_each_kernel(index, free_sms):
     with wg.leave_sms_free(min(free_sms, torch.cuda.get_device_properties().multi_processor_count - 6)):
         experts.check_kernel(index)
+
+
+@pytest.mark.gpu
+@pytest.mark.ampere
+def test_windows_may_begin_far_outside_any_allocation():
+    """A window is as large as its matrix, and rows that lie 1 MiB apart make that 2 GiB."""
+    tensors = grouped_tensors(2048, 2, 64, 64, "cuda", torch.bfloat16)
+    tensors["x"] = tensors["x"].new_empty(2048, 2**19)[:, :64].copy_(tensors["x"])
+    check_grouped(tensors, offsets_of([1001, 1040], "cuda"))
+    torch.cuda.empty_cache()
+    tensors = grouped_tensors(2**16, 2, 8192, 8, "cuda", torch.bfloat16)  # and its output has a segment of its own
+    y = wg.grouped_linear(**tensors, offsets=(offsets := offsets_of([3, 60000], "cuda")))
+    torch.testing.assert_close(y, grouped_linear(**tensors, offsets=offsets), rtol=0.02, atol=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_capturing_float32_is_refused_and_leaves_the_context_alive():
+    tensors, offsets = arguments("cuda", torch.float32)
+    with pytest.raises(RuntimeError, match="only in float16 or bfloat16"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        wg.grouped_linear(**tensors, offsets=offsets)
+    check_grouped(tensors, offsets)

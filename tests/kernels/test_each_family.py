@@ -33,6 +33,7 @@ def products():
         for edges in ("aligned",) if kernel.is_lean else ("aligned", "unaligned"):
             is_staged = edges == "aligned" or kernel.epilogue.endswith("backward")
             by_tma = is_staged and kernel.instruction.startswith("wgmma") and kernel.results in ("fp16", "bf16")
+            by_tma = by_tma or kernel.is_grouped  # whose check runs other products beside its own
             marks = [*member.marks, *[pytest.mark.stores_by_tma] * by_tma]
             yield pytest.param(*member.values, edges == "aligned", id=f"{member.id}-{edges}", marks=marks)
 

@@ -7,7 +7,7 @@ from support.oracle import ACTIVATIONS
 pytestmark = pytest.mark.gpu
 
 gated = each_kernel(lambda kernel: kind_of(kernel) == "gated")
-backward = each_kernel(lambda kernel: kernel.epilogue.endswith("backward"))
+backward = each_kernel(lambda kernel: kind_of(kernel).endswith("backward"))
 
 
 @gated

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
+#include <numeric>
 #include <set>
 #include <string>
 #include <tuple>
@@ -185,23 +186,21 @@ void groups_of_rows_cover_each_output_once_with_their_own_weight() {
       std::vector<int> owners(kRows * kColumns, -1), expected;
       for (int group = 0; group < groups; ++group) expected.insert(expected.end(), sizes[group] * kColumns, group);
       expected.resize(owners.size(), groups);
-      const Matrix output{.data = owners.data(), .type = DataType::Int32, .row_stride = kColumns, .column_stride = 1};
-      const Problem problem = Problem{.batch = groups,
-                                      .m = kRows,
-                                      .n = kColumns,
-                                      .k = 9,
-                                      .a = output,
-                                      .groups = {Grouping::Rows, groups, ends.data(), /*zeroes_rest=*/true}}
-                                  .in_windows();
+      const Matrix output = windows_ending_at_each_row({owners.data(), DataType::Int32, 0, kColumns, 1}, kRows);
+      const Groups of_rows{Grouping::Rows, groups, ends.data(), /*zeroes_rest=*/true};
+      const Problem problem =
+          Problem{.batch = groups, .m = kRows, .n = kColumns, .k = 9, .groups = of_rows}.in_windows();
       each_grouped_tile<Grouping::Rows, Shape<ClusterM, ClusterN>>(
           problem, sm_count, [&](const auto& scheduler, auto work) {
+            const Position at = scheduler.origin(work);
             const OperandOrigins tile = scheduler.operands(work);
-            CHECK(tile.a.batch < problem.batch && tile.a.row >= 0 && tile.b.row == scheduler.origin(work).column);
+            CHECK(at.batch < problem.batch && at.row >= 0 && tile.b.row == at.column);
+            CHECK(tile.a.batch == 0 && tile.a.row == outside_windows(at, kRows).row);
             CHECK(scheduler.k_range(work).count == (tile.b.batch < groups ? 3 : 0));
-            for (int row = tile.a.row; row < std::min(tile.a.row + 512, problem.m); ++row) {
-              for (int column = tile.b.row; column < std::min(tile.b.row + 8, kColumns); ++column) {
-                int* owner = problem.a.at<int>({tile.a.batch, row, column});
-                CHECK(owner >= owners.data() && owner <= &owners.back() && *owner == -1);
+            for (int row = at.row; row < std::min(at.row + 512, problem.m); ++row) {
+              for (int column = at.column; column < std::min(at.column + 8, kColumns); ++column) {
+                int* owner = output.at<int>({at.batch, row, column});
+                CHECK(owner == &owners.at((tile.a.row + row - at.row) * kColumns + column) && *owner == -1);
                 *owner = tile.b.batch;
               }
             }
@@ -214,7 +213,7 @@ void groups_of_rows_cover_each_output_once_with_their_own_weight() {
 void groups_of_k_give_each_tile_its_own_terms() {
   constexpr int kTerms = 9000;
   std::vector<int> numbers(kTerms);
-  for (int term = 0; term < kTerms; ++term) numbers[term] = term;
+  std::iota(numbers.begin(), numbers.end(), 0);
   const Matrix operand{.data = numbers.data(), .type = DataType::Int32, .column_stride = 1};
   for (const auto& [ends, sizes] : kGroupings) {
     const int groups = static_cast<int>(ends.size());
@@ -234,9 +233,13 @@ void groups_of_k_give_each_tile_its_own_terms() {
       CHECK(seen.emplace(at.batch, at.row, at.column).second);
       int begin = 0;
       for (int group = 0; group < at.batch; ++group) begin += sizes[group];
-      CHECK(problem.k - tile.a.column == sizes[at.batch] &&
-            scheduler.k_range(work).count == ceil_div(sizes[at.batch], 4));
-      CHECK(sizes[at.batch] == 0 || (*problem.a.at<int>(tile.a) == begin && *problem.b.at<int>(tile.b) == begin));
+      std::vector<int> terms, expected(sizes[at.batch]);  // as TMA would load them, without its zeros
+      std::iota(expected.begin(), expected.end(), begin);
+      for (int k = std::max(tile.a.column, 0); k < tile.a.column + 4 * scheduler.k_range(work).count; ++k) {
+        terms.push_back(*problem.a.at<int>({tile.a.batch, 0, k}));
+        CHECK(terms.back() == *problem.b.at<int>({tile.b.batch, 0, k - tile.a.column + tile.b.column}));
+      }
+      CHECK(terms == expected && tile.k_end == sizes[at.batch]);
     });
     CHECK(static_cast<int>(seen.size()) == groups * 6 * 3);
   }

@@ -13,6 +13,7 @@
 #include "warpgemm/epilogue/gated.h"
 #include "warpgemm/epilogue/scaled.h"
 #include "warpgemm/kernel/hopper_kernel.cuh"
+#include "warpgemm/scheduler/grouped.cuh"
 
 using namespace warpgemm;
 
@@ -54,6 +55,11 @@ constexpr int kPitch = 2048, kElements = kPitch * kPitch;
 __global__ void fill(BFloat16* data, unsigned seed) {
   const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
   assign(data[i], static_cast<float>(static_cast<int>(scramble(i + seed * kElements) % 7) - 3));
+}
+
+__global__ void fill_rows(int* rows) {
+  const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+  rows[i] = static_cast<int>(scramble(i) % kPitch);
 }
 
 __device__ float read(const Matrix& matrix, int row, int column) {
@@ -151,12 +157,13 @@ __global__ void count_wrong(Problem problem, Epilogue epilogue, int* wrong) {
   if (column >= problem.n) return;
   const int k =
       VariesK ? min((ceil_div(problem.k, Tile::kK) - left_out[column / Tile::kN]) * Tile::kK, problem.k) : problem.k;
-  const float first = problem.packing == Packing::None ? product(problem.a, problem.b, row, column, k)
+  const int a_row = problem.groups.gathered_rows ? problem.groups.gathered_rows[row] : row;
+  const float first = problem.packing == Packing::None ? product(problem.a, problem.b, a_row, column, k)
                                                        : packed_product(problem, row, column);
   const Element at{.row = row,
                    .column = column,
                    .first = first + product(problem.a2, problem.b2, row, column, k),
-                   .second = Epilogue::kAccumulators == 2 ? product(problem.a, problem.b2, row, column, k) : 0,
+                   .second = Epilogue::kAccumulators == 2 ? product(problem.a, problem.b2, a_row, column, k) : 0,
                    .wrong = wrong};
   check(epilogue, at);
   if (column > 0) return;
@@ -172,7 +179,7 @@ struct Memory {
   BFloat16* outputs;  // an fp32 output takes the last two
   std::uint8_t* indices;
   float* scales;
-  int* wrong;
+  int *wrong, *ends, *gathered_rows;
 
   Matrix input(int i, Major major = Major::K) const {
     const Matrix rows{inputs + i * kElements, DataType::BFloat16, 0, kPitch, 1};
@@ -237,6 +244,9 @@ Problem make_problem(const Memory& memory, int m, int n, int k, bool has_extras)
   return problem;
 }
 
+template <class Epilogue>
+using Parts = std::vector<std::pair<Problem, Epilogue>>;
+
 // Counts the runs of one kernel, and those with a wrong result.
 struct Tally {
   const char* name;
@@ -246,12 +256,22 @@ struct Tally {
   template <class Kernel, bool VariesK = false>
   void run(const Problem& problem, const typename Kernel::Epilogue& epilogue, int blocks,
            typename Kernel::Arguments arguments) {
+    run<Kernel, VariesK>(problem, epilogue, blocks, arguments, {{problem, epilogue}});
+  }
+
+  // `parts` are the plain products that the launch amounts to.
+  template <class Kernel, bool VariesK = false>
+  void run(const Problem& problem, const typename Kernel::Epilogue& epilogue, int blocks,
+           typename Kernel::Arguments arguments, const Parts<typename Kernel::Epilogue>& parts) {
     int wrong = 0;
     require(cudaMemset(memory.outputs, 0xff, kOutputs * kElements * sizeof(BFloat16)));
     require(cudaMemset(memory.wrong, 0, sizeof(int)));
     require(Kernel::launch(problem, epilogue, {.device = 0, .sm_count = blocks, .stream = nullptr}, arguments));
-    count_wrong<typename Kernel::Mainloop::OutputTile, VariesK>
-        <<<dim3(problem.m, ceil_div(problem.n, 128)), 128>>>(problem, epilogue, memory.wrong);
+    for (const auto& [part, its_epilogue] : parts) {
+      if (part.m == 0) continue;
+      count_wrong<typename Kernel::Mainloop::OutputTile, VariesK>
+          <<<dim3(part.m, ceil_div(part.n, 128)), 128>>>(part, its_epilogue, memory.wrong);
+    }
     require(cudaMemcpy(&wrong, memory.wrong, sizeof(int), cudaMemcpyDeviceToHost));
     if (++runs; wrong != 0 && failures++ < 5)
       std::printf("%s: %d wrong in run %d, at M=%d N=%d K=%d on %d blocks\n", name, wrong, runs, problem.m, problem.n,
@@ -313,12 +333,76 @@ int stress(const char* name, const Memory& memory) {
   return tally.report();
 }
 
+constexpr int kGroups = 5;
+constexpr int kWeightStep = 8;  // each group's weight begins so many rows after the one before
+
+// Each group has its own rows, and its own weight.
+template <class Epilogue>
+Parts<Epilogue> divide_rows(Problem& problem, const Epilogue& epilogue, const std::vector<int>& bounds) {
+  problem.m = bounds.back();
+  problem.b.batch_stride = problem.b2.batch_stride = kWeightStep * problem.b.row_stride;
+  Parts<Epilogue> parts;
+  for (int group = 0; group < kGroups; ++group) {
+    const int begin = bounds[group];
+    Problem part = problem.part({0, begin, group * kWeightStep}, bounds[group + 1] - begin, problem.n);
+    if (problem.groups.gathered_rows != nullptr) part.a = problem.a, part.groups.gathered_rows += begin;
+    parts.emplace_back(part, epilogue::part_from(epilogue, {0, begin, 0}));
+  }
+  return parts;
+}
+
+// Each group has its own part of K, and its own rows of every matrix of the epilogue.
+template <class Epilogue>
+Parts<Epilogue> divide_k(Problem& problem, Epilogue& epilogue, const std::vector<int>& bounds) {
+  problem.k = bounds.back();
+  Epilogue::Operands::for_each(epilogue, [&](Matrix& matrix) { matrix.batch_stride = problem.m * matrix.row_stride; });
+  Parts<Epilogue> parts;
+  for (int group = 0; group < kGroups; ++group) {
+    Problem part = problem;
+    part.k = bounds[group + 1] - bounds[group];
+    part.a = problem.a.from(0, bounds[group]);
+    part.b = problem.b.from(0, bounds[group]);
+    parts.emplace_back(part, epilogue::part_from(epilogue, {0, group * problem.m, 0}));
+  }
+  return parts;
+}
+
+// Groups of random sizes, a third of them empty, on grids of a few clusters. An MN-major A has its K divided.
+template <class Config, Major MajorA, Major MajorB, class Epilogue>
+int stress_grouped(const char* name, const Memory& memory) {
+  constexpr Grouping kSide = MajorA == Major::K ? Grouping::Rows : Grouping::K;
+  using Mainloop =
+      mainloop::Hopper<kernels::Lean<Config>, BFloat16, MajorA, MajorB, Epilogue::kAccumulators, RandomDelays>;
+  using Kernel =
+      kernel::HopperKernel<Mainloop, scheduler::Grouped<Mainloop, kSide, typename Config::Cluster>, Epilogue>;
+  constexpr int kLargest = kPitch / kGroups;
+  Tally tally{name, memory};
+  while (tally.runs < 600) {
+    for (Epilogue epilogue : variants(memory, Epilogue())) {
+      std::vector<int> bounds{0};
+      while (bounds.size() <= kGroups)
+        bounds.push_back(bounds.back() + std::max(std::rand() % (kLargest * 3 / 2) - kLargest / 2, 0));
+      if (bounds.back() == 0 || !epilogue::can_use_tma(epilogue, {1, 1, 8}, DataType::BFloat16)) continue;
+      require(cudaMemcpy(memory.ends, &bounds[1], kGroups * sizeof(int), cudaMemcpyHostToDevice));
+      Problem problem = make_problem<Mainloop>(memory, 1 + std::rand() % kLargest, 8 + std::rand() % 70 * 8,
+                                               1 + std::rand() % 900, false);
+      problem.batch = kGroups;
+      problem.groups = {kSide, kGroups, memory.ends, false, Kernel::kGathers ? memory.gathered_rows : nullptr};
+      const auto parts =
+          kSide == Grouping::Rows ? divide_rows(problem, epilogue, bounds) : divide_k(problem, epilogue, bounds);
+      tally.run<Kernel>(problem, epilogue, (1 + std::rand() % 4) * Mainloop::kMulticastSize, {}, parts);
+    }
+  }
+  return tally.report();
+}
+
 }  // namespace
 
 #define RUN(function, Config, a, b, ...) \
   function<kernels::Config, Major::a, Major::b, epilogue::__VA_ARGS__>(#Config " " #a " " #b " " #__VA_ARGS__, memory)
 #define STRESS(...) RUN(stress, __VA_ARGS__)
 #define STRESS_SWAPPED(...) RUN(stress_swapped, __VA_ARGS__)
+#define STRESS_GROUPED(...) RUN(stress_grouped, __VA_ARGS__)
 
 int main(int count, char** arguments) {
   if (count > 1 && std::string_view(arguments[1]) == "hang") {
@@ -334,6 +418,9 @@ int main(int count, char** arguments) {
   require(cudaMalloc(&memory.indices, kElements / 8));
   require(cudaMalloc(&memory.scales, kPitch * sizeof(float)));
   fill_metadata<<<kElements / 8 / 256, 256>>>(memory.indices, memory.scales);
+  require(cudaMalloc(&memory.ends, kGroups * sizeof(int)));
+  require(cudaMalloc(&memory.gathered_rows, kPitch * sizeof(int)));
+  fill_rows<<<kPitch / 256, 256>>>(memory.gathered_rows);
   // One kernel for each arrangement of roles, barriers and buffers.
   using Sparse = Packed<Packing::Sparse, BFloat16>;
   using Int8 = Packed<Packing::Int8, BFloat16>;
@@ -350,6 +437,11 @@ int main(int count, char** arguments) {
                        STRESS(Sparse256x128Cluster2, K, K, Linear<>, Sparse) +
                        STRESS(Packed128x128, K, K, Linear<>, Sparse) + STRESS(Packed64x128, K, K, WeightScaled, Int8) +
                        STRESS(PingPong128x128, K, K, Linear<>, BFloat16, true) +
-                       STRESS(Cooperative64x64, K, K, Linear<>, BFloat16, true);
+                       STRESS(Cooperative64x64, K, K, Linear<>, BFloat16, true) +
+                       STRESS_GROUPED(Gathering<kernels::Cooperative128x256Cluster2>, K, K, Gated) +
+                       STRESS_GROUPED(Gathering<kernels::Cooperative16x64>, K, K, Gated) +
+                       STRESS_GROUPED(PingPong128x192Across, K, K, Linear<>) +
+                       STRESS_GROUPED(Backward128x256, K, MN, ActivationBackward<true>) +
+                       STRESS_GROUPED(PingPong128x192Cluster2, MN, MN, Linear<>);
   return failures == 0 ? 0 : 1;
 }

@@ -183,7 +183,7 @@ def test_layers_on_the_host(name):
 def test_the_pipeline_gives_exact_bits_with_every_role_delayed():
     result = run(PROGRAMS / "stress")
     assert result.returncode == 0, result.stdout
-    assert len(re.findall(r"\d{3,} runs, 0 wrong", result.stdout)) == 21
+    assert len(re.findall(r"\d{3,} runs, 0 wrong", result.stdout)) == 26
 
 
 @pytest.mark.gpu

@@ -26,6 +26,7 @@ LAYERS = [
     "functions",
     "losses",
     "attention_inputs",
+    "experts",
 ]
 
 

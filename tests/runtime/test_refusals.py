@@ -1,5 +1,7 @@
 """Every op, the private ones too, refuses each argument that is wrong, and works afterwards."""
 
+import re
+
 import pytest
 import torch
 from support.kernel_runner import DTYPE_CODES
@@ -17,6 +19,7 @@ OPS = {
 
 CODES = ("activation", "dtype", "out_dtype", "parameter_dtype", "op_class", "arch", "scheme", "group")
 SIZES = ("in_features", "columns")
+OF_ANY_SIZE = {("warpgemm::_rescale", "values"), ("warpgemm::_grouped_outer", "offsets")}
 WITHOUT_INPUT_ROWS = {"_activate", "_append_to_cache", "_keep", "_unpack"}  # ATen's, or of a cache or a weight
 
 
@@ -37,6 +40,28 @@ def layer_arguments(name, x, weight, bias):
         **({"widening": weight[:, :16].repeat(3, 1)} if name == "_qkv" else {}),
         **({"incoming": x} if name == "_hidden_backward_adapted" else {}),
         **({"weight": x[0], "bias": x[1], "residual": x, "incoming": x, "passed": x} if "norm" in name else {}),
+    }
+
+
+def experts_arguments(name, x, y, weight, down, bias):
+    """For two groups, or two experts."""
+    weights, downs, biases = (torch.stack([one, one.flip(0)]) for one in (weight, down, bias))
+    if "grouped" in name:
+        return {"weight": weights, "bias": biases, "b": y, "offsets": x.new_tensor([3, ROWS], dtype=torch.int32)}
+    first, second = (
+        packed_layer("int4_weight", 2 * rows, columns, x.device).weight
+        for rows, columns in [(2 * COLUMNS, DEPTH), (DEPTH, COLUMNS)]
+    )
+    return {
+        **{
+            "expert_index": (x[:, :1] > 0).long(),
+            "expert_weight": x[:, :1],
+            "incoming": x,
+            "preactivations": y.repeat(1, 2),
+        },
+        **{"gate_weight": weights, "up_weight": weights, "down_weight": downs, "wanted": 31},
+        **{"first_values": first.values, "first_metadata": first.metadata, "experts": 2, "group": first._group},
+        **{"down_values": second.values, "down_metadata": second.metadata, "scheme": first._arguments()[1]},
     }
 
 
@@ -61,7 +86,7 @@ def right_arguments(name, device):
         **{"ignore_index": -100, "scale": 1.0, "softcap": 30.0, "label_smoothing": 0.0, "z_loss": 0.0},
         **{"alpha": 1, "beta": 1, "a_scale": None, **packed},
     }
-    if name.startswith("_") and name not in ("_activate", "_packed_linear"):
+    if name.startswith("_") and name not in ("_activate", "_packed_linear", "_packed_experts"):
         known |= {"activation": 1, "op_class": -1, "arch": -1, "batch_invariant": False}
         known |= dict.fromkeys(["dtype", "out_dtype"], DTYPE_CODES[torch.bfloat16])
     else:
@@ -82,6 +107,8 @@ def right_arguments(name, device):
         },
     }.get(name, {})
     known |= layer_arguments(name, x, weight, bias)
+    if re.search("grouped|moe|experts", name):
+        known |= experts_arguments(name, x, y, weight, down, bias)
     return {argument.name: known.get(argument.name, argument.default_value) for argument in OPS[name].arguments}
 
 
@@ -90,9 +117,9 @@ def faults(schema, arguments):
     dtypes = {argument.name for argument in schema.arguments if "ScalarType" in str(argument.real_type)}
     tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
     for name, tensor in tensors.items():
-        yield "dtype", name, tensor.float() if name in ("target", "length") else tensor.long()
+        yield "dtype", name, tensor.float() if name in ("target", "length", "expert_index") else tensor.long()
         if len(tensors) > 1:
-            if (schema.name, name) != ("warpgemm::_rescale", "values"):  # which may have any shape
+            if (schema.name, name) not in OF_ANY_SIZE:
                 yield "shape", name, tensor.new_zeros([2 * size + 64 for size in tensor.shape] or [2])
             yield "device", name, tensor.to("meta")
             if tensor.is_cuda:

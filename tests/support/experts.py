@@ -94,8 +94,10 @@ def packed_moe(tensors, index, scheme, group_size=64):
     dense = tensors["gate_weight"], tensors["down_weight"]
     first, down = (quantization.quantized(weight.flatten(0, 1), scheme, group, "test") for weight in dense)
     x, weights, experts = tensors["x"], tensors["expert_weight"], len(dense[0])
-    codes = (experts, *first._arguments()[1:], _C._ACTIVATIONS.index("silu") + 1, -1)
-    ours = torch.ops.warpgemm._packed_moe(x, index, weights, *first._typed_tensors(), *down._typed_tensors(), *codes)
+    codes = (experts, *first._arguments()[1:], "silu")
+    ours = torch.ops.warpgemm._packed_experts(
+        x, index, weights, *first._typed_tensors(), *down._typed_tensors(), *codes
+    )
     unpacked = [packed._dense().double().view_as(weight) for packed, weight in zip((first, down), dense, strict=True)]
     return ours, moe(x.double(), index, weights.double(), unpacked[0], None, unpacked[1])
 

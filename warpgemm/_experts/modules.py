@@ -23,7 +23,7 @@ from warpgemm._experts.functional import grouped_linear, moe
 from warpgemm._linear.functional import has_subclass, is_exporting_to_onnx
 from warpgemm._linear.layers import has_global_hooks
 from warpgemm._packed.modules import QuantizedLinear
-from warpgemm._runtime import modes, native
+from warpgemm._runtime import modes
 from warpgemm._runtime.parity import costs_speed, product_dtype
 
 # ruff: noqa: ANN401 - modules of another library
@@ -33,7 +33,7 @@ _HOME = "transformers.integrations.moe"
 _DEFAULT_IMPLEMENTATIONS = (None, "eager", "grouped_mm", "batched_mm")
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 
-_packed_moe = torch.ops.warpgemm._packed_moe.default
+_packed_experts = torch.ops.warpgemm._packed_experts.default
 
 # For `report`: the modules whose latest call ran the original code because of its arguments.
 refused_calls: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -95,14 +95,14 @@ def _grouped(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     )
     hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
     results = grouped_linear(hidden, layers[1][0], ends, layers[1][1])[pairs.argsort()].unflatten(0, index.shape)
-    return (results * weights.where(is_routed, 0).unsqueeze(2)).sum(1)
+    return torch.sum(results * weights.where(is_routed, 0).unsqueeze(2), 1)
 
 
 def _packed(module: Any, x: Tensor, index: Tensor, weights: Tensor, activation: str) -> Tensor:
     first, down = module.gate_up_proj.weight, module.down_proj.weight
-    codes = (module._warpgemm_expert_count, *first._arguments()[1:], native.ACTIVATIONS.index(activation) + 1)
-    tensors = (x.to(product_dtype(x)), index, weights, *first._typed_tensors(), *down._typed_tensors())
-    result: Tensor = _packed_moe(*tensors, *codes, *native.mode_codes())
+    tensors = (x, index, weights, *first._typed_tensors(), *down._typed_tensors())
+    form = (module._warpgemm_expert_count, *first._arguments()[1:], activation)
+    result: Tensor = _packed_experts(*tensors, *form, **modes.keywords)
     return result
 
 

@@ -57,6 +57,18 @@ Tensor moe(const Tensor& x, const Tensor& index, const Tensor& weight, const Ten
   return std::get<0>(dispatch<Moe>(Moe{experts}));
 }
 
+// What a converted module calls.
+Tensor packed_experts(const Tensor& x, const Tensor& index, const Tensor& weight, const Tensor& first_values,
+                      const Tensor& first_metadata, const Tensor& down_values, const Tensor& down_metadata,
+                      std::int64_t experts, std::int64_t scheme, std::int64_t group,
+                      std::optional<std::string_view> activation, std::optional<std::int64_t> arch,
+                      bool batch_invariant) {
+  const plan::Request request = request_under_modes(arch, batch_invariant);
+  return dispatch<PackedMoe>(PackedMoe::decode(
+      autocast(x), index, weight, first_values, first_metadata, down_values, down_metadata, experts, scheme, group,
+      code_of(parse_activation(activation, "moe")), code_of(request.arch), request.batch_invariant));
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(warpgemm, library) {
@@ -65,6 +77,11 @@ TORCH_LIBRARY_FRAGMENT(warpgemm, library) {
   define_private<Moe>(library);
   define_private<MoeBackward>(library);
   define_private<PackedMoe>(library);
+  define_public<packed_experts>(
+      library,
+      "_packed_experts(Tensor x, Tensor expert_index, Tensor expert_weight, Tensor first_values, "
+      "Tensor first_metadata, Tensor down_values, Tensor down_metadata, int experts, int scheme, "
+      "int group, str? activation, int? arch=None, bool batch_invariant=False) -> Tensor");
   define_public<grouped_linear>(library,
                                 "grouped_linear(Tensor x, Tensor weight, Tensor offsets, Tensor? bias=None, *, "
                                 "str? activation=None, int? arch=None, bool batch_invariant=False) -> Tensor");

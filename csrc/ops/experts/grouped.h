@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/ops/stack.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 
 #include "ops/common/autograd.h"
 #include "ops/experts/products.h"
@@ -17,8 +18,15 @@ inline void check_offsets(const Tensor& offsets, const Tensor& x, std::string_vi
   check_alike(offsets, "offsets", offsets.sym_sizes(), at::kInt, x.device(), op);
 }
 
+inline bool is_capturing() {
+  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+}
+
 // Each group's size, as the kernels read the offsets, and last that of the rest. On a GPU this waits for the stream.
 inline std::vector<std::int64_t> group_sizes(const Tensor& offsets, std::int64_t rows) {
+  TORCH_CHECK(!offsets.is_cuda() || !is_capturing(),
+              "warpgemm: a grouped product can be captured in a CUDA graph only in float16 or bfloat16, on Sm80 to "
+              "Sm90 or Sm120");
   const Tensor on_host = offsets.cpu();
   std::vector<std::int64_t> sizes;
   std::int64_t begin = 0;
@@ -101,7 +109,7 @@ struct Grouped {
 
   [[nodiscard]] TensorPair cuda() const {
     const Gpu gpu(x);
-    const std::array sizes{x.size(0), weight.size(1)};
+    const std::array<std::int64_t, 2> sizes{extent_of(x).rows, weight.size(1)};
     const TensorPair results(gpu.allocate(sizes, x.scalar_type()), gpu.allocate(sizes, x.scalar_type(), saves));
     const auto& [output, preactivation] = results;
     if (output.numel() == 0) return results;
@@ -154,7 +162,7 @@ struct GroupedOuter {
   [[nodiscard]] Tensor cuda() const {
     const Gpu gpu(a);
     Tensor output = meta();
-    if (output.numel() == 0 || a.size(0) == 0) return output.zero_();
+    if (extent_of(a).rows == 0 || output.numel() == 0) return output.zero_();
     const Tensor ends = offsets.contiguous();
     const Problem problem = grouped_along_k(a, b, ends);
     return launch_grouped(gpu, problem, epilogue::Linear<>{.output = batch_of(output)}, problem.a.type, request)

@@ -51,7 +51,8 @@ struct Experts {
   }
 
   [[nodiscard]] bool has_kernels() const {
-    return index.numel() > 0 && gate.numel() > 0 && down.numel() > 0 && has_grouped_kernels(x, request);
+    return extent_of(x).rows > 0 && index.numel() > 0 && gate.numel() > 0 && down.numel() > 0 &&
+           has_grouped_kernels(x, request);
   }
 
   // For a product that the kernels are known to have.

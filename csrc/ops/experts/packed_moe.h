@@ -90,7 +90,7 @@ struct PackedMoe {
   [[nodiscard]] Tensor cuda() const {
     const std::int64_t columns = hidden().expect_int();
     const bool is_aligned = 2 * columns % 4 == 0 && out_features().expect_int() % 4 == 0;
-    if (!is_aligned || index.numel() == 0 || x.numel() == 0 || down.values.numel() == 0 ||
+    if (extent_of(x).rows == 0 || !is_aligned || index.numel() == 0 || x.numel() == 0 || down.values.numel() == 0 ||
         !has_grouped_kernels(x, request))
       return reference();
     const Routing routing(index, experts);

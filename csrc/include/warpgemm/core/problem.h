@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <climits>
 
 #include "warpgemm/core/groups.h"
 #include "warpgemm/core/matrix.h"
@@ -92,14 +93,12 @@ struct Problem {
     return equal;
   }
 
-  // For a grouped kernel: the same, with windows in place of the matrices that are divided.
+  // For a grouped kernel: its batch has room for every window, and if K is divided, the operands are windows.
   [[nodiscard]] Problem in_windows() const {
     Problem seen = *this;
     seen.batch = std::max((groups.side == Grouping::Rows ? m : k) + 1, batch);
     if (groups.side == Grouping::K) {
-      for (Matrix* matrix : {&seen.a, &seen.b}) *matrix = windows_of(matrix->transposed(), k).transposed();
-    } else if (groups.gathered_rows == nullptr) {
-      for (Matrix* matrix : {&seen.a, &seen.a2}) *matrix = windows_of(*matrix, m);
+      for (Matrix* matrix : {&seen.a, &seen.b}) matrix->batch_stride = matrix->column_stride;
     }
     return seen;
   }
@@ -121,7 +120,8 @@ struct Problem {
 // Where a tile's operands begin: each one's matrix of the batch, first row and first k.
 struct OperandOrigins {
   Position a, b;
-  int metadata = 0;  // the matrix of the batch, for a packed b
+  int metadata = 0;     // the matrix of the batch, for a packed b
+  int k_end = INT_MAX;  // for the multistage loop, if K ends before the operands do
 
   // Of the tile at that position in the output.
   static WARPGEMM_HOST_DEVICE OperandOrigins of(Position tile) {

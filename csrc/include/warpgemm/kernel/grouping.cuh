@@ -19,7 +19,7 @@ Epilogue in_windows(Epilogue epilogue, const Problem& problem) {
   if (problem.groups.side != Grouping::Rows) return epilogue;
   Epilogue::Operands::for_each(epilogue, [&]<class Operand>(Operand& operand) {
     if (Operand::kKind != epilogue::OperandKind::PerColumn)
-      static_cast<Matrix&>(operand) = windows_of(operand, problem.m);
+      static_cast<Matrix&>(operand) = windows_ending_at_each_row(operand, problem.m);
   });
   return epilogue;
 }

@@ -48,7 +48,8 @@ class HopperKernel {
   using DirectIterator = epilogue::SubtileIterator<Converted, kDirectColumns / kAccumulators, kAccumulators>;
   using Team = std::conditional_t<kSwaps, epilogue::TransposingTeam<typename Iterator::Fragment>,
                                   epilogue::WarpTeam<typename Iterator::Fragment>>;
-  using StagedIo = epilogue::StagedIo<Element, Epilogue, Iterator, Team, Config::kStagingBuffers, !kIsPingPong, Delays>;
+  using StagedIo = epilogue::StagedIo<Element, Epilogue, Iterator, Team, Config::kStagingBuffers, !kIsPingPong, Delays,
+                                      kGroupingOf<Scheduler> == Grouping::Rows>;
   using DirectIo = epilogue::DirectIo<Element, Epilogue, DirectIterator, kSwaps>;
 
   // Shared memory, in this order after the stages. The swizzled parts come first, for their alignment.

@@ -16,7 +16,6 @@ class GatheringStageLoader : public DenseStageLoader<LayoutA, LayoutB, Repeats, 
   static_assert(kWarpRows <= kWarpSize && kWarpRows % kRowsAtOnce == 0);
 
  public:
-  // `problem` is in windows.
   cudaError_t encode(const Problem& problem, bool evicts_b_first) {
     if (problem.a2 || problem.a.row_stride * LayoutA::kElementBytes > UINT_MAX) return cudaErrorInvalidValue;
     a_ = static_cast<const char*>(problem.a.data);
@@ -29,11 +28,11 @@ class GatheringStageLoader : public DenseStageLoader<LayoutA, LayoutB, Repeats, 
 
   // The row of A that a lane stands for, throughout a tile. A producer has no registers for more than one.
   WARPGEMM_DEVICE int row_of_lane(OperandOrigins tile, int warp) const {
-    const int to_end = total_ - (tile.a.row + warp * kWarpRows + arch::lane_id());
-    return to_end > 0 && arch::lane_id() < kWarpRows ? rows_[tile.a.batch - to_end] : kNoRow;
+    const int row = tile.a.row + warp * kWarpRows + arch::lane_id();
+    return row < total_ && arch::lane_id() < kWarpRows ? rows_[row] : kNoRow;
   }
 
-  // By each of the warps. Eight lanes copy each line, and write zeros for what lies past the group or past K.
+  // By each of the warps. Eight lanes copy each line, and write zeros for a row that has no source, and past K.
   WARPGEMM_DEVICE void gather(arch::SharedAddress stage, int k_tile, int warp, int own_row) const {
     const int line = arch::lane_id() / kLanesOfRow;
     const int along = arch::lane_id() % kLanesOfRow * (kVectorBytes / LayoutA::kElementBytes);
@@ -47,7 +46,7 @@ class GatheringStageLoader : public DenseStageLoader<LayoutA, LayoutB, Repeats, 
         const int row = __shfl_sync(~0U, own_row, first + line);
         arch::copy_async(stage + repeat * OfB::kRepeatBytes + LayoutA::offset(warp * kWarpRows + first + line, along),
                          from + static_cast<std::uint64_t>(static_cast<unsigned>(max(row, 0))) * pitch_bytes_,
-                         row == kNoRow ? 0 : bytes);
+                         row < 0 ? 0 : bytes);
       }
     }
   }

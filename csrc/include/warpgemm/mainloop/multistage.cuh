@@ -103,7 +103,7 @@ class Multistage {
   // the number of copies in flight constant.
   WARPGEMM_DEVICE void multiply_segment(Accumulator& acc, RowSums& row_sums, const Problem& problem, int segment,
                                         OperandOrigins tile, scheduler::KRange k) const {
-    const int first_k = k.first * kTileK, k_extent = min(k.count * kTileK, problem.k - tile.a.column - first_k);
+    const int first_k = k.first * kTileK, k_extent = min(k.count * kTileK, min(problem.k, tile.k_end) - first_k);
     Loader<LayoutA> loader_a(segment == 0 ? problem.a : problem.a2, tile.a.moved(0, first_k), problem.m, k_extent);
     auto loader_b = loader_of_b(problem, segment, tile.b.moved(0, first_k), tile.metadata, k_extent);
     const auto wait_for_stage = [] {

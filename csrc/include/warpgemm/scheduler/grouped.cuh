@@ -20,6 +20,7 @@ class Grouped {
   static constexpr int kClusterSize = Cluster::kM * Cluster::kN;
   static constexpr unsigned kBandTiles = kRasterGroupRows / ClusterTile::kM;
   static constexpr bool kDividesRows = Side == Grouping::Rows;
+  static constexpr bool kIsMultistage = requires { Mainloop::kTakesSecondSegment; };  // and runs each segment in turn
 
  public:
   using Arguments = SplitK;
@@ -56,7 +57,6 @@ class Grouped {
         kDividesRows ? std::min<std::int64_t>(problem.m, rows + all_groups) : std::int64_t{rows} * all_groups;
     const int room = std::max(arch::sms_in_clusters(sm_count, kClusterSize) / kClusterSize, 1) * BlocksOnSm;
     const auto clusters = static_cast<int>(std::min<std::int64_t>(most_rows * columns, room));
-    constexpr bool kRunsEachSegment = requires { Mainloop::kTakesSecondSegment; };
     return {
         .ends = groups.ends,
         .groups = groups.count,
@@ -64,7 +64,7 @@ class Grouped {
         .total = kDividesRows ? problem.m : problem.k,
         .rows = rows,
         .columns = columns,
-        .k_tiles = kRunsEachSegment ? ceil_div(problem.k, Tile::kK) : problem.k_tiles(Tile::kK),
+        .k_tiles = kIsMultistage ? ceil_div(problem.k, Tile::kK) : problem.k_tiles(Tile::kK),
         // An expert's weight is read by tiles that all run at once, and then never again.
         .l2 = {.evicts_b_first = kDividesRows && problem.m / std::max(groups.count, 1) <= Tile::kM, .uses_pdl = true},
         .grid = {.blocks = clusters * kClusterSize, .cluster_size = kClusterSize}};
@@ -88,17 +88,19 @@ class Grouped {
     return {0, ceil_div(work.end - work.begin, Tile::kK)};
   }
 
-  // The block's tile may lie wholly outside its window. It then multiplies zeros and stores nothing, but still loads
+  // The block's tile may lie wholly outside its window. It then stores nothing, but still loads
   // its share of the multicast operand for the others.
   WARPGEMM_HOST_DEVICE Position origin(Work work) const {
     const Position tile = within_group(work);
     return kDividesRows ? Position{work.end, start_in_window(work) + tile.row, tile.column} : tile;
   }
 
+  // TMA clips K only at the start of a window, so there the first k-tile is the short one.
   WARPGEMM_HOST_DEVICE OperandOrigins operands(Work work) const {
-    const Position tile = origin(work);
-    if (kDividesRows) return {{work.end, tile.row, 0}, {work.group, tile.column, 0}, work.group};
-    return {{work.end, tile.row, start_in_window(work)}, {work.end, tile.column, start_in_window(work)}};
+    const Position tile = within_group(work);
+    if (kDividesRows) return {{0, work.begin + tile.row, 0}, {work.group, tile.column, 0}, work.group};
+    const int size = work.end - work.begin, first_k = kIsMultistage ? 0 : size - round_up(size, Tile::kK);
+    return {.a = {work.begin, tile.row, first_k}, .b = {work.begin, tile.column, first_k}, .k_end = size};
   }
 
   static WARPGEMM_HOST_DEVICE bool splits_in_cluster() { return false; }

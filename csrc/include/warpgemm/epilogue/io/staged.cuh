@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "warpgemm/arch/tensor_map.h"
+#include "warpgemm/core/groups.h"
 #include "warpgemm/epilogue/io/shared_vector.cuh"
 #include "warpgemm/epilogue/io/staging_buffers.cuh"
 #include "warpgemm/epilogue/io/warp_io.cuh"
@@ -12,7 +13,9 @@ namespace warpgemm::epilogue {
 
 // For an epilogue that satisfies can_use_tma. Each warp has `Buffers` subtiles of shared memory. With `Prefetches`, the
 // inputs that do not fit them are brought into L2: that pays only where the tensor cores wait for the epilogue.
-template <class Element, Epilogue AnyEpilogue, class Iterator, class Team, int Buffers, bool Prefetches, class Delays>
+// With `InWindows`, the operands are those of core/groups.h, and the inputs are loaded from the plain matrices.
+template <class Element, Epilogue AnyEpilogue, class Iterator, class Team, int Buffers, bool Prefetches, class Delays,
+          bool InWindows = false>
 class StagedIo : public WarpIo<Element, AnyEpilogue, Iterator, Team::kTransposes> {
   using Base = WarpIo<Element, AnyEpilogue, Iterator, Team::kTransposes>;
   using Base::origin_, Base::output_;
@@ -71,7 +74,8 @@ class StagedIo : public WarpIo<Element, AnyEpilogue, Iterator, Team::kTransposes
           if (first < 0 && first_output < 0) first = kMap<Operand>;
           output.columns = all_columns;
           if constexpr (requires { operand.columns; }) output.columns = operand.columns;
-          encode_map(kMap<Operand>, operand, Team::kBoxRows);
+          const bool is_shifted = InWindows && Operand::kKind == OperandKind::TileInput;
+          encode_map(kMap<Operand>, operand.from(is_shifted ? output.rows : 0, 0), Team::kBoxRows);
           if (Iterator::kHasRuntimeColumns && Operand::kKind == OperandKind::TileOutput && whole_subtiles < subtiles)
             encode_map(kMap<Operand> + kOutputs, operand, columns % Fragment::kColumns);
         }
@@ -154,7 +158,9 @@ class StagedIo : public WarpIo<Element, AnyEpilogue, Iterator, Team::kTransposes
   // The boxes that are read in sequence, from the inputs that begin with `first_map`.
   WARPGEMM_DEVICE auto boxes(int first_map) const {
     return [this, first_map](unsigned i) {
-      return Box{params_.maps[first_map + i % kInterleaved], Team::box(Iterator::position(origin_, i / kInterleaved))};
+      const Position box = Team::box(Iterator::position(origin_, i / kInterleaved));
+      const int rows = Team::kTransposes ? output_.columns : output_.rows;
+      return Box{params_.maps[first_map + i % kInterleaved], InWindows ? outside_windows(box, rows) : box};
     };
   }
 
