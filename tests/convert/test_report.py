@@ -66,10 +66,18 @@ def test_the_share_counts_each_weight_once():
     assert share(wg.convert(model, quantize="int4_weight")) == 75
 
 
-def test_experts_are_named_with_their_share():
-    model = wg.convert(mixtral())
+def test_experts_count_in_the_share_once_they_are_converted():
+    model = wg.convert(mixtral(), filter=lambda _module, name: "experts" not in name)
     experts = sum(p.numel() for name, p in model.named_parameters() if ".experts." in name) / model.num_parameters()
-    assert f" left       its own weights, {experts:.1%} of the model's" in line_of(model, "experts")
+    before = share(model)
+    assert share(wg.convert(model)) - before == pytest.approx(100 * experts, abs=1)
+
+
+def test_experts_that_declare_no_form_are_named_with_their_share():
+    config = transformers.Llama4TextConfig(**DECODER, num_local_experts=4, intermediate_size_mlp=64)
+    model = wg.convert(transformers.Llama4ForCausalLM(config))
+    experts = sum(p.numel() for name, p in model.named_parameters() if ".experts." in name) / model.num_parameters()
+    assert f" left       its own weights, {experts:.1%} of the model's" in line_of(model, ".experts")
     assert share(model) < 100 * (1 - experts)
 
 

@@ -6,7 +6,7 @@
 
 namespace warpgemm::ops {
 
-// Returns the gradients of `tensors()`. Those that are not wanted are empty.
+// Returns the gradients of `inputs()`. Those that are not wanted are empty.
 struct MoeBackward : Experts {
   static constexpr const char* kSchema =
       "_moe_backward(Tensor incoming, Tensor preactivations, Tensor x, Tensor expert_index, Tensor expert_weight, "
@@ -20,7 +20,7 @@ struct MoeBackward : Experts {
 
   [[nodiscard]] std::array<const Tensor*, 6> tensors() const { return {&x, &weight, &gate, &up, &down, &incoming}; }
   [[nodiscard]] bool wants(unsigned input) const {
-    return (wanted >> input & 1U) != 0 && tensors().at(input)->defined();
+    return (wanted >> input & 1U) != 0 && inputs().at(input)->defined();
   }
 
   static MoeBackward decode(const Tensor& incoming, const Tensor& saved, const Tensor& x, const Tensor& index,
@@ -45,7 +45,7 @@ struct MoeBackward : Experts {
 
   [[nodiscard]] Results meta() const {
     return each_wanted(
-        [&](Input input) { return tensors().at(input)->new_empty_symint(tensors().at(input)->sym_sizes()); });
+        [&](Input input) { return inputs().at(input)->new_empty_symint(inputs().at(input)->sym_sizes()); });
   }
 
   // The gradient of `gate` or of `up`, from those of both pre-activations and from x's gathered rows.
@@ -127,7 +127,7 @@ struct MoeBackward : Experts {
   }
 };
 
-// One for each of `Experts::tensors()` that autograd wants, and undefined for the others.
+// One for each of `Experts::inputs()` that autograd wants, and undefined for the others.
 inline variable_list gradients_of(AutogradContext& context, const Experts& experts, const Tensor& incoming,
                                   const Tensor& saved) {
   MoeBackward call{experts, incoming, saved};

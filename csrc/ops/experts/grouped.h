@@ -110,7 +110,7 @@ struct Grouped {
   [[nodiscard]] TensorPair cuda() const {
     const Gpu gpu(x);
     const std::array<std::int64_t, 2> sizes{extent_of(x).rows, weight.size(1)};
-    const TensorPair results(gpu.allocate(sizes, x.scalar_type()), gpu.allocate(sizes, x.scalar_type(), saves));
+    TensorPair results(gpu.allocate(sizes, x.scalar_type()), gpu.allocate(sizes, x.scalar_type(), saves));
     const auto& [output, preactivation] = results;
     if (output.numel() == 0) return results;
     if (offsets.numel() == 0) return reference();

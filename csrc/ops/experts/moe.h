@@ -28,7 +28,7 @@ struct Experts {
   Activation activation = Activation::None;
   plan::Request request;
 
-  [[nodiscard]] std::array<const Tensor*, 5> tensors() const { return {&x, &weight, &gate, &up, &down}; }
+  [[nodiscard]] std::array<const Tensor*, 5> inputs() const { return {&x, &weight, &gate, &up, &down}; }
   [[nodiscard]] c10::SymInt hidden() const { return down.sym_size(2); }
   [[nodiscard]] c10::SymDimVector preactivation_sizes() const { return {index.sym_numel(), 2 * hidden()}; }
 
@@ -77,6 +77,8 @@ struct Moe : Experts {
       "Tensor down_weight, int activation, bool saves, int arch, bool batch_invariant=False) -> (Tensor, Tensor)";
 
   bool saves = false;
+
+  [[nodiscard]] auto tensors() const { return inputs(); }
 
   static Moe decode(const Tensor& x, const Tensor& index, const Tensor& weight, const Tensor& gate,
                     const OptionalTensor& up, const Tensor& down, std::int64_t activation, bool saves,
