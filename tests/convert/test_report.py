@@ -232,8 +232,24 @@ def own_code(forward):
 @pytest.mark.parametrize(
     "forward",
     [
-        lambda s, x: F.linear(s.layer(x), s.table.weight),
+        lambda s, x: F.linear(s.layer(x), s.table.weight, bias=s.layer.bias),
         lambda s, x: project(F.relu(s.layer(x)), s.layer.weight),
+    ],
+)
+def test_batch_invariant_computes_the_codes_own_linear_function(forward):
+    model, x = own_code(forward), torch.randn(40, 8)
+    with wg.batch_invariant():
+        y = model(x)
+        assert torch.equal(y[7], model(x[7]))
+        assert our_ops(lambda: model(x)) == {"linear": 2}
+    torch.testing.assert_close(y, model(x))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda s, x: F.linear(s.table.weight, s.layer(x)[0]),
+        lambda s, x: F.relu(s.layer(x)) @ s.layer.weight.double().t().float(),
         lambda s, x: sum(s.layer(x) @ weight for weight in s.experts),
     ],
 )
@@ -279,9 +295,10 @@ def test_our_backend_keeps_invariance_for_a_layer_that_another_backend_refuses()
         assert torch.equal(compiled(x)[:1], compiled(x[:1]))
 
 
-def test_batch_invariant_raises_for_experts():
-    with wg.batch_invariant(), pytest.raises(ValueError, match=r"cannot be kept for model\.layers\.0\.mlp"):
-        wg.convert(mixtral())(torch.randint(3, 200, (2, 8)))
+def test_batch_invariant_raises_for_experts_that_were_left():
+    model = wg.convert(mixtral(), filter=lambda _module, name: "experts" not in name)
+    with wg.batch_invariant(), pytest.raises(ValueError, match=r"cannot be kept for model\.layers\.0\.mlp\.experts"):
+        model(torch.randint(3, 200, (2, 8)))
 
 
 @pytest.mark.parametrize("compile_", [torch.compile, lambda model, **options: model.compile(**options) or model])

@@ -3,7 +3,10 @@
 import copy
 import pickle
 
+import accelerate
+import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers as hf
 from support.families import DECODER, forward, step
@@ -190,3 +193,61 @@ def test_checkpointing(device, is_reentrant):
     torch.testing.assert_close(
         [one.grad for one in ours.parameters()], [one.grad for one in theirs.parameters()], rtol=1e-3, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_under_batch_invariant_a_token_gets_the_same_bits_from_the_router_and_its_experts(device, name):
+    ours = pair(name, device, torch.bfloat16)[0].model.layers[0].mlp
+    x = torch.randn(1, 300 if device == "cuda" else 30, 64).to(device, torch.bfloat16)
+    with wg.batch_invariant():
+        whole, part = (ours(rows) for rows in (x, x[:, 5:8]))
+    whole, part = (one[0] if isinstance(one, tuple) else one for one in (whole, part))
+    assert torch.equal(whole[:, 5:8], part)
+
+
+def test_adapters_on_the_parameters_train_and_merge():
+    ours, theirs, x = pair("qwen3_moe")
+    targets = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    adapted = []
+    for model in (ours, theirs):
+        torch.manual_seed(0)
+        adapted.append(peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False, **targets)))
+    assert_same_step(step(adapted[0], x), step(adapted[1], x), 1e-4)
+    assert our_ops(lambda: forward(adapted[0], x))["moe"] == 2
+    want = forward(adapted[1], x)
+    torch.testing.assert_close(forward(adapted[0].merge_and_unload(), x), want, rtol=1e-4, atol=1e-5)
+
+
+def test_an_adapter_on_quantized_experts_is_refused_with_advice_that_works():
+    ours, _, x = pair("qwen3_moe", quantize="int4_weight")
+    want = forward(ours, x)
+    excluding = peft.LoraConfig(target_modules="all-linear", exclude_modules=r".*\.experts\..*")
+    torch.testing.assert_close(forward(peft.get_peft_model(copy.deepcopy(ours), excluding), x), want)
+
+    adapted = peft.get_peft_model(ours, peft.LoraConfig(target_modules="all-linear"))
+    with pytest.raises(TypeError, match="quantized experts take no adapters") as error:
+        adapted(x)
+    assert excluding.exclude_modules in str(error.value)
+    assert "it will raise" in line_of_experts(adapted)
+    torch.testing.assert_close(forward(wg.revert(adapted), x), want, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("quantize", ["int4_weight", "fp8"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+def test_what_save_pretrained_stores_of_quantized_experts_loads_into_an_empty_model(tmp_path, name, quantize):
+    saved, _, x = pair(name, quantize=quantize)
+    saved.save_pretrained(tmp_path)
+    with accelerate.init_empty_weights():
+        loaded = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(tmp_path))
+    wg.convert(loaded.eval(), force=True, quantize=quantize)
+    loaded.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"), assign=True)
+    assert torch.equal(forward(loaded, x), forward(saved, x))
+
+
+@pytest.mark.parametrize(("scheme", "tolerance"), [("int4_weight", 0.02), ("fp8", 0.07)])
+def test_a_cast_keeps_quantized_experts(device, scheme, tolerance):
+    experts = experts_of(pair("qwen3_moe", device, quantize=scheme)[0])
+    x, index, weights = routed(device)
+    want = experts(x, index, weights)
+    assert relative_error(experts.bfloat16()(x.bfloat16(), index, weights), want.double()) < tolerance
+    assert torch.equal(experts.float()(x, index, weights), want)

@@ -2,7 +2,8 @@
 
 The modules that `convert` leaves alone run none of our code. So while the mode is on, global hooks see every call.
 A layer is judged by its class. A module whose own code may multiply by a weight runs under a torch function mode,
-which sees whether it does. Compiled code cannot be watched like that, so it is judged by its source.
+which sees whether it does, and computes a plain `F.linear`, such as a router's, with our op. Compiled code cannot be
+watched like that, so it is judged by its source.
 """
 
 import contextlib
@@ -23,6 +24,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from warpgemm._convert import coverage
 from warpgemm._convert.fusion.scans import PRODUCTS
 from warpgemm._converted import experts_of
+from warpgemm._linear.functional import linear
 
 # ruff: noqa: ANN401 - hooks and torch functions take anything
 
@@ -88,7 +90,7 @@ def _certain_cause(module: nn.Module, products_are_rewritten: bool = False) -> s
 
 
 class _WeightWatch(TorchFunctionMode):
-    """Raises when one of PyTorch's products gets a parameter, or a tensor that was computed from parameters alone."""
+    """Sees when one of PyTorch's products gets a parameter, or a tensor that was computed from parameters alone."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -101,6 +103,8 @@ class _WeightWatch(TorchFunctionMode):
         ]
         weights = [one for one in floats if isinstance(one, nn.Parameter) or one in self._derived]
         if name.removeprefix("r") in PRODUCTS and len(weights) < len(floats) and any(one.dim() >= 2 for one in weights):
+            if function is nn.functional.linear and len(args) > 1 and weights[0] is args[1]:
+                return linear(*args, **(kwargs or {}))
             raise _RefusalError(self.module, _OWN_PRODUCT)
         result = function(*args, **(kwargs or {}))
         is_layer = name == "embedding" or getattr(function, "namespace", None) == "warpgemm"

@@ -146,7 +146,7 @@ def pack_experts(module: nn.Module, weights: list[PackedWeight]) -> None:
 @torch.no_grad()
 def unpack_experts(module: nn.Module) -> None:
     """Gives a module that `pack_experts` has changed new, dense weights."""
-    if "_warpgemm_expert_count" not in vars(module):
+    if not experts.is_packed(module):
         return
     trains = vars(module).pop("_warpgemm_trained")
     for name in experts.weight_names(module):

@@ -226,6 +226,9 @@ class _Survey:
             self.lines.append(Line(name, _LEFT, f"{coverage.NOT_CHOSEN} or a layer of it" if methods else reason))
 
     def _describe_experts(self, module: Any, name: str, device: torch.device | None, is_under_fsdp: bool) -> None:
+        if fault := experts.packing_fault(module):
+            self.lines.append(Line(name, _LEFT, f"it will raise: {fault}"))
+            return
         place, dtype = self._place(module.down_proj if experts.is_packed(module) else module, device)
         if (converted := experts_of(module)) is None:
             self.lines.append(Line(name, _LEFT, coverage.NOT_CHOSEN))

@@ -21,7 +21,7 @@ from warpgemm._convert.fusion.tracing import Trace, UnfollowableChildError
 from warpgemm._convert.subclasses import original_class
 from warpgemm._experts.functional import grouped_linear, moe
 from warpgemm._linear.functional import has_subclass, is_exporting_to_onnx
-from warpgemm._linear.layers import has_global_hooks
+from warpgemm._linear.layers import base_of, has_global_hooks
 from warpgemm._packed.modules import QuantizedLinear
 from warpgemm._runtime import modes
 from warpgemm._runtime.parity import costs_speed, product_dtype
@@ -52,17 +52,25 @@ def weight_names(module: Any) -> tuple[str, str]:
 
 def is_packed(module: Any) -> bool:
     """Whether `convert` has put a quantized layer in the place of each weight."""
-    return isinstance(module._modules.get("down_proj"), QuantizedLinear)
+    return "_warpgemm_expert_count" in vars(module)
+
+
+def packing_fault(module: Any) -> str | None:
+    """Why packed experts cannot run, if they cannot. Their layers only store the weights, and are never called."""
+    if not is_packed(module) or all(isinstance(getattr(module, one), QuantizedLinear) for one in weight_names(module)):
+        return None
+    return (
+        "quantized experts take no adapters, but one of their layers is wrapped or replaced. Give peft "
+        r"exclude_modules=r'.*\.experts\..*', or leave the experts dense with convert's filter"
+    )
 
 
 def dense_weight(module: Any, name: str) -> Tensor:
     """As the original module keeps it."""
-    weight: Any = getattr(module, name)
-    if isinstance(weight, QuantizedLinear):
-        packed: Any = weight.weight
-        weight = packed._dense().unflatten(0, (module._warpgemm_expert_count, -1))
-    dense: Tensor = weight
-    return dense
+    weight: Tensor = getattr(module, name)
+    if is_packed(module):
+        weight = base_of(weight).weight._dense().unflatten(0, (module._warpgemm_expert_count, -1))
+    return weight
 
 
 def has_usual_form(module: Any) -> bool:
@@ -167,6 +175,8 @@ class Experts:
         """What its `forward` returns."""
         if is_exporting_to_onnx() or self.obstacle(module):
             return self.original.forward(module, *args, **kwargs)
+        if fault := packing_fault(module):
+            raise TypeError(f"warpgemm: {fault}")
         inputs = self.signature.bind(args, kwargs) or ()
         is_usual = (
             len(inputs) == 3

@@ -96,6 +96,8 @@ def _wrap_saving(kind: Any) -> None:
                 stack.callback(is_saving_pretrained.reset, is_saving_pretrained.set(True))
                 if kind.__name__ == "PreTrainedModel":
                     stack.enter_context(_refusal_in_config(model.config))
+                    if any("_warpgemm_expert_count" in vars(module) for module in model.modules()):
+                        kwargs["save_original_format"] = False  # which would cut the packed tensors up by expert
             return original(model, *args, **kwargs)
 
     kind.save_pretrained = save_pretrained
