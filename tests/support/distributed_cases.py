@@ -22,10 +22,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers import MixtralConfig, MixtralForCausalLM
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import warpgemm as wg
-from support.families import build, forward
+from support.families import DECODER, build, forward
 from support.oracle import gpu_kernels, our_ops, profiled, vendor_products
 from support.packed import packed_block
 
@@ -145,6 +146,22 @@ def fsdp(units, fused_blocks, mesh, converts_first=True):
         assert our_ops(lambda: close(forward(model, x), forward(original, x))) == {}
 
 
+def fsdp_on_experts(units, mesh, converts_first=True):
+    original = MixtralForCausalLM(MixtralConfig(**DECODER, num_local_experts=4)).to(mesh.device_type).eval()
+    model, x = copy.deepcopy(original), torch.randint(3, 200, (4, 9), device=mesh.device_type)
+    if converts_first:
+        wg.convert(model, force=True)
+    for name, module in reversed(list(model.named_modules())):
+        if name.endswith(units) or not name:
+            fully_shard(module, mesh=mesh)
+    if not converts_first:
+        wg.convert(model, force=True)
+    assert_same_gradients(model, model, original, x, divides_batch=True)
+    with torch.no_grad():
+        assert our_ops(lambda: forward(model, x))["moe"] == 2
+    assert "experts of down(" in wg.report(model)
+
+
 def tensor_parallel(mesh, converts_first=True, compiles=False):
     model, original, x = llamas(mesh)
     if converts_first:
@@ -232,6 +249,8 @@ CASES = {
     "fsdp on blocks, before convert": partial(fsdp, "mlp", 2, converts_first=False),
     "fsdp on a block's child": partial(fsdp, "up_proj", 0),
     "fsdp on a block's child, before convert": partial(fsdp, "up_proj", 0, converts_first=False),
+    "fsdp on layers with experts": partial(fsdp_on_experts, (".0", ".1")),
+    "fsdp on experts, before convert": partial(fsdp_on_experts, "experts", converts_first=False),
     "tensor parallel": tensor_parallel,
     "tensor parallel, before convert": partial(tensor_parallel, converts_first=False),
     "tensor parallel, compiled": partial(tensor_parallel, compiles=True),
