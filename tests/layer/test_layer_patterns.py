@@ -276,8 +276,12 @@ def partly_rotated(x, cos, sin):
     return torch.cat((turned * cos + halves(turned) * sin, x[..., 4:]), -1)
 
 
+def as_heads(y):
+    return y.view(2, 5, 4, 8).transpose(1, 2)
+
+
 def rotated_heads(s, x, cos, sin):
-    q, k, v = [layer(x).view(2, 5, 4, 8).transpose(1, 2) for layer in (s.q, s.k, s.v)]
+    q, k, v = as_heads(s.q(x)), as_heads(s.k(x)), as_heads(s.v(x))
     cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
     return partly_rotated(q, cos, sin), partly_rotated(k, cos, sin), v
 
