@@ -129,8 +129,7 @@ def transformers_tensor_parallel(mesh):
             forward(model, x)
 
 
-def fsdp(units, fused_blocks, mesh, converts_first=True):
-    model, original, x = llamas(mesh)
+def convert_and_shard(model, units, mesh, converts_first):
     if converts_first:
         wg.convert(model, force=True)
     for name, module in reversed(list(model.named_modules())):
@@ -138,6 +137,11 @@ def fsdp(units, fused_blocks, mesh, converts_first=True):
             fully_shard(module, mesh=mesh)
     if not converts_first:
         wg.convert(model, force=True)
+
+
+def fsdp(units, fused_blocks, mesh, converts_first=True):
+    model, original, x = llamas(mesh)
+    convert_and_shard(model, units, mesh, converts_first)
     assert_same_gradients(model, model, original, x, divides_batch=True)
     with torch.no_grad():
         assert our_ops(lambda: forward(model, x))["gated_mlp"] == fused_blocks
@@ -149,13 +153,7 @@ def fsdp(units, fused_blocks, mesh, converts_first=True):
 def fsdp_on_experts(units, mesh, converts_first=True):
     original = MixtralForCausalLM(MixtralConfig(**DECODER, num_local_experts=4)).to(mesh.device_type).eval()
     model, x = copy.deepcopy(original), torch.randint(3, 200, (4, 9), device=mesh.device_type)
-    if converts_first:
-        wg.convert(model, force=True)
-    for name, module in reversed(list(model.named_modules())):
-        if name.endswith(units) or not name:
-            fully_shard(module, mesh=mesh)
-    if not converts_first:
-        wg.convert(model, force=True)
+    convert_and_shard(model, units, mesh, converts_first)
     assert_same_gradients(model, model, original, x, divides_batch=True)
     with torch.no_grad():
         assert our_ops(lambda: forward(model, x))["moe"] == 2

@@ -3,6 +3,7 @@
 //   sort the pairs  ->  gather, multiply and gate  ->  the down layer  ->  add each token's results, with their weights
 #pragma once
 
+#include "ops/common/vectors.h"
 #include "ops/experts/grouped.h"
 #include "ops/experts/routing.h"
 #include "warpgemm/epilogue/gated.h"
@@ -140,7 +141,7 @@ struct Moe : Experts {
       return problem;
     };
     // A copy, where one is needed, keeps x's layout from choosing the instruction.
-    const Tensor tokens = has_vector_rows(matrix_of(x), extent_of(x)) ? x : x.clone(at::MemoryFormat::Contiguous);
+    const Tensor tokens = with_vector_rows(x);
     const bool gathers = x.size(1) * x.element_size() % kVectorBytes == 0;
     if (!gathers || !launch_grouped(routing.gpu(), with_up(routing.gathering_product(tokens, gates)), epilogue,
                                     data_type(x.scalar_type()), request)) {

@@ -13,6 +13,22 @@
 
 namespace warpgemm::epilogue {
 
+// Calls `backward.differentiate(subtile, with_functor)` for each subtile. An unrolled tile chooses the activation once
+// for them all. A looped one chooses it after the loads, so that their long code is not repeated for each activation.
+template <class Tile>
+WARPGEMM_DEVICE void differentiate_each(const auto& backward, Tile& tile) {
+  const auto with_functor = [&](auto use) {
+    with_activation<typename Tile::Math, Tile::kActivations>(backward.activation, use);
+  };
+  if constexpr (Tile::kIsUnrolled) {
+    with_functor([&](auto functor) {
+      tile.for_each([&](auto gradient) { backward.differentiate(gradient, [&](auto use) { use(functor); }); });
+    });
+  } else {
+    tile.for_each([&](auto gradient) { backward.differentiate(gradient, with_functor); });
+  }
+}
+
 // For hidden = activation(gate) * up, or without IsGated, hidden = activation(gate).
 template <bool IsGated>
 struct ActivationBackward : Defaults {
@@ -32,21 +48,7 @@ struct ActivationBackward : Defaults {
       std::conditional_t<IsGated, OperandList<&Self::gate, &Self::up, &Self::grad_gate, &Self::grad_up, &Self::hidden>,
                          OperandList<&Self::gate, &Self::grad_gate, &Self::hidden>>;
 
-  // An unrolled tile chooses the activation once for all its subtiles. A looped one chooses it after the loads, so that
-  // their long code is not repeated for each activation.
-  template <class Tile>
-  WARPGEMM_DEVICE void apply(Tile& tile) const {
-    const auto with_functor = [&](auto use) {
-      with_activation<typename Tile::Math, Tile::kActivations>(activation, use);
-    };
-    if constexpr (Tile::kIsUnrolled) {
-      with_functor([&](auto functor) {
-        tile.for_each([&](auto gradient) { differentiate(gradient, [&](auto use) { use(functor); }); });
-      });
-    } else {
-      tile.for_each([&](auto gradient) { differentiate(gradient, with_functor); });
-    }
-  }
+  WARPGEMM_DEVICE void apply(auto& tile) const { differentiate_each(*this, tile); }
 
   WARPGEMM_DEVICE void differentiate(auto gradient, auto with_functor) const {
     // These two then make way for the hidden values, and for up's gradient.

@@ -10,7 +10,7 @@
 
 #include <string_view>
 
-#include "warpgemm/epilogue/activation.h"
+#include "warpgemm/epilogue/activation_backward.h"
 #include "warpgemm/epilogue/operands.h"
 
 namespace warpgemm::epilogue {
@@ -33,20 +33,7 @@ struct ExpertBackward : Defaults {
   using Operands = OperandList<&Self::routing_weight, &Self::gate, &Self::up, &Self::grad_routing_weight,
                                &Self::grad_gate, &Self::grad_up, &Self::weighted_hidden>;
 
-  // It chooses the activation where ActivationBackward does, for the same reasons.
-  template <class Tile>
-  WARPGEMM_DEVICE void apply(Tile& tile) const {
-    const auto with_functor = [&](auto use) {
-      with_activation<typename Tile::Math, Tile::kActivations>(activation, use);
-    };
-    if constexpr (Tile::kIsUnrolled) {
-      with_functor([&](auto functor) {
-        tile.for_each([&](auto gradient) { differentiate(gradient, [&](auto use) { use(functor); }); });
-      });
-    } else {
-      tile.for_each([&](auto gradient) { differentiate(gradient, with_functor); });
-    }
-  }
+  WARPGEMM_DEVICE void apply(auto& tile) const { differentiate_each(*this, tile); }
 
   WARPGEMM_DEVICE void differentiate(auto gradient, auto with_functor) const {
     // These two then make way for the hidden values, and for up's gradient.
