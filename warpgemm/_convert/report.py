@@ -12,8 +12,8 @@ from warpgemm._convert import coverage
 from warpgemm._convert.conversion import check_model
 from warpgemm._convert.fusion import guards
 from warpgemm._convert.fusion.methods import Method, Program, unfused_calls, unfused_steps
+from warpgemm._convert.fusion.norms import may_be_norm
 from warpgemm._convert.fusion.programs import fused_methods
-from warpgemm._convert.fusion.tracing import may_be_norm
 from warpgemm._convert.packing import reasons_to_stay_dense, why_experts_stay_dense
 from warpgemm._convert.report_text import Line, table
 from warpgemm._convert.wrappers import autocasts_of, calls_its_classes_forward, execution_device

@@ -69,6 +69,11 @@ def is_layer(module: object) -> bool:
     return _is_bare(base_of(module))
 
 
+def holds_layer(module: nn.Module, depth: int) -> bool:
+    """Whether a layer lies at most that many generations below it."""
+    return depth > 0 and any(is_layer(child) or holds_layer(child, depth - 1) for child in module.children())
+
+
 def adapter_names(wrapper: Any) -> list[str]:  # noqa: ANN401
     """Of those that are at work."""
     is_off = wrapper.disable_adapters or wrapper.merged

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
@@ -52,6 +52,16 @@ class Norm:
     bias: Node | None
     nodes: frozenset[Node]
     result: Node
+
+
+def may_be_norm(module: nn.Module) -> bool:
+    """Whether it has no children, and no parameters but vectors."""
+    return not module._modules and all(parameter.dim() == 1 for parameter in module.parameters())
+
+
+def is_own_vector(node: Node) -> bool:
+    """Whether it is a traced module's tensor of one dimension."""
+    return bool(node.meta.get("is_vector"))
 
 
 def is_root(node: Node) -> bool:

@@ -13,23 +13,16 @@ from warpgemm._convert.fusion.bytecode import UnfollowableError, is_literal
 from warpgemm._convert.fusion.formulas import is_in_place, operation
 from warpgemm._convert.fusion.guards import Path
 from warpgemm._convert.fusion.methods import Method, Program
-from warpgemm._convert.fusion.norms import is_root
+from warpgemm._convert.fusion.norms import is_own_vector, is_root, may_be_norm
 from warpgemm._convert.fusion.patterns import Fusion
-from warpgemm._convert.fusion.recording import Recording, call_layer
+from warpgemm._convert.fusion.recording import Recording, call_layer, call_unknown
 from warpgemm._convert.fusion.rewriting import Rewriter
 from warpgemm._convert.fusion.signatures import REQUIRED, Signature
 from warpgemm._convert.fusion.steps import Step, compile_graph
-from warpgemm._convert.fusion.tracing import (
-    Trace,
-    UnfollowableChildError,
-    call_unknown,
-    holds_layer,
-    is_vector,
-    may_be_norm,
-)
+from warpgemm._convert.fusion.tracing import Trace, UnfollowableChildError
 from warpgemm._convert.subclasses import original_class, own_class
 from warpgemm._layer import decoding
-from warpgemm._linear.layers import is_layer, is_unhooked
+from warpgemm._linear.layers import holds_layer, is_layer, is_unhooked
 from warpgemm._mlp.layers import feed_forward, feed_forward_adding
 
 # ruff: noqa: ANN401 - a method's arguments may be anything
@@ -77,7 +70,7 @@ class _ModuleRewriter(Rewriter):
         return True
 
     def is_vector(self, node: fx.Node) -> bool:
-        return is_vector(node)
+        return is_own_vector(node)
 
     def argument_for(self, layer: fx.Node) -> Any:
         return _module_of(layer)

@@ -49,6 +49,17 @@ def call_layer(x: Tensor, layer: nn.Module) -> Any:
     return lora.linears(x, adapted)[0] if is_adapted and (adapted := adapted_layers([layer], x)) else layer(x)
 
 
+def call_module(module: nn.Module, others: Mapping[str, Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    """The call, in a graph, of a module that is not a layer. `others` are keywords that the method passes on."""
+    return module(*args, **kwargs, **others) if others else module(*args, **kwargs)
+
+
+def call_unknown(owner: Any, method: str | None, others: Mapping[str, Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    """The same for an object that only the call will bring, or for one of its methods."""
+    function = owner if method is None else getattr(owner, method)
+    return function(*args, **kwargs, **others) if others else function(*args, **kwargs)
+
+
 def unpack(value: Any, count: int) -> tuple[Any, ...]:
     """`a, b = value` in a graph."""
     items = tuple(value)

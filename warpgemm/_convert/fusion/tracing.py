@@ -14,19 +14,27 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from warpgemm._convert.fusion import guards
 from warpgemm._convert.fusion.bytecode import UnfollowableError, check_code, is_literal, tests_for_none
 from warpgemm._convert.fusion.formulas import home_of, is_elementwise, operation
 from warpgemm._convert.fusion.guards import Binding, Path, Test
-from warpgemm._convert.fusion.norms import norm_between
-from warpgemm._convert.fusion.recording import OTHER_KEYWORDS, Recording, call_layer, is_tensor, values_in
+from warpgemm._convert.fusion.norms import is_own_vector, may_be_norm, norm_between
+from warpgemm._convert.fusion.recording import (
+    OTHER_KEYWORDS,
+    Recording,
+    call_layer,
+    call_module,
+    call_unknown,
+    is_tensor,
+    values_in,
+)
 from warpgemm._convert.fusion.scans import codes_of, stored_names
 from warpgemm._convert.fusion.signatures import REQUIRED, Signature
 from warpgemm._convert.fusion.symbols import Attribute, Global, Registry, Value
 from warpgemm._convert.subclasses import original_function, own_class
-from warpgemm._linear.layers import is_layer, is_unhooked
+from warpgemm._linear.layers import holds_layer, is_layer, is_unhooked
 
 # ruff: noqa: ANN401 - traced code passes anything
 
@@ -36,27 +44,6 @@ class UnfollowableChildError(Exception):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-
-
-def call_module(module: nn.Module, others: Mapping[str, Any] | None, /, *args: Any, **kwargs: Any) -> Any:
-    """The call, in a graph, of a module that is not a layer. `others` are keywords that the method passes on."""
-    return module(*args, **kwargs, **others) if others else module(*args, **kwargs)
-
-
-def call_unknown(owner: Any, method: str | None, others: Mapping[str, Any] | None, /, *args: Any, **kwargs: Any) -> Any:
-    """The same for an object that only the call will bring, or for one of its methods."""
-    function = owner if method is None else getattr(owner, method)
-    return function(*args, **kwargs, **others) if others else function(*args, **kwargs)
-
-
-def is_vector(node: fx.Node) -> bool:
-    """Whether it is a module's tensor of one dimension."""
-    return bool(node.meta.get("is_vector"))
-
-
-def may_be_norm(module: nn.Module) -> bool:
-    """Whether it has no children, and no parameters but vectors."""
-    return not module._modules and all(parameter.dim() == 1 for parameter in module.parameters())
 
 
 def _is_none(value: object) -> bool:
@@ -73,11 +60,6 @@ def _is_default(value: object, default: object) -> bool:
 
 def _is_torchs(value: Any) -> bool:
     return home_of(value).partition(".")[0] == "torch"
-
-
-def holds_layer(module: nn.Module, depth: int) -> bool:
-    """Whether a layer lies at most that many generations below it."""
-    return depth > 0 and any(is_layer(child) or holds_layer(child, depth - 1) for child in module.children())
 
 
 class _Globals(dict[str, Any]):
@@ -359,7 +341,7 @@ class Trace:
         self._recording.scopes = outer
         # Attention reads its input's shape, which must then be known when the call begins.
         is_of_argument = len(args) == 1 and isinstance(args[0], Value) and args[0].node.op == "placeholder"
-        if is_of_argument and isinstance(result, Value) and norm_between(args[0].node, result.node, is_vector):
+        if is_of_argument and isinstance(result, Value) and norm_between(args[0].node, result.node, is_own_vector):
             self._recording.note_same_shape(result, args[0])
         return result
 
