@@ -44,11 +44,13 @@ class RowGroup {
   // wait for each other, so that some load while others compute.
   WARPGEMM_DEVICE float2 sum(float first, float second) {
     const float2 own{sum_over_lanes(first, size_), sum_over_lanes(second, size_)};
-    if (size_ <= kWarpSize || !is_whole()) return own;
+    if (size_ <= kWarpSize) return own;
     // Calls alternate between two tables, so a warp that runs ahead cannot overwrite what another still reads.
     table_ ^= kWarps;
     if (arch::lane_id() == 0) warp_sums_[table_ + threadIdx.x / kWarpSize] = own;
-    arch::sync_threads(1 + index_, size_);
+    // Warps that are left over meet too: racecheck loses track of the block's barriers if some warps pass fewer.
+    arch::sync_threads(1 + index_, min(size_, Threads - index_ * size_));
+    if (!is_whole()) return own;
     float2 total{};
     const int warps = size_ / kWarpSize;
     for (int warp = index_ * warps; warp < (index_ + 1) * warps; ++warp) {
