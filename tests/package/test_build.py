@@ -190,3 +190,9 @@ def test_the_pipeline_gives_exact_bits_with_every_role_delayed():
 @pytest.mark.hopper
 def test_the_stress_build_traps_on_a_wait_that_does_not_end():
     assert "illegal memory access" in run(PROGRAMS / "stress", "hang").stdout
+
+
+def test_a_wheel_would_hold_every_package():
+    listed = re.findall(r'^  "(warpgemm[\w.]*)",$', (ROOT / "pyproject.toml").read_text(encoding="utf-8"), re.M)
+    found = [".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("warpgemm/**/__init__.py")]
+    assert sorted(listed) == sorted([*found, "warpgemm.include"])
