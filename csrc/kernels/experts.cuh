@@ -42,10 +42,9 @@ inline constexpr Grouping kRows = Grouping::Rows;
 // A layer, the gradient of its input, and that of its weight.
 WARPGEMM_FAMILY(grouped, fp16, bf16) {
   using Linear = epilogue::Linear<>;
-  add_grouped_hopper<kRows, Half, kK, kK, Linear, Cooperative128x256Cluster2, PingPong128x192Across, Cooperative64x128,
+  add_grouped_hopper<kRows, Half, kK, kK, Linear, Cooperative128x256Across, PingPong128x128Across, Cooperative64x128,
                      Cooperative16x64>(table);
-  add_grouped_hopper<kRows, Half, kK, kMN, Linear, Cooperative128x256Cluster2, PingPong128x192Across,
-                     Cooperative64x128>(table);
+  add_grouped_hopper<kRows, Half, kK, kMN, Linear, Cooperative128x256Across, Cooperative64x128>(table);
   add_grouped_hopper<Grouping::K, Half, kMN, kMN, Linear, Cooperative128x256Cluster2, PingPong128x192Cluster2>(table);
   add_grouped_multistage<kRows, MmaSync<Half>, LargeInEightWarps, Linear>(table, 900);
   add_grouped_multistage<kRows, MmaSync<Half>, FewRows, Linear>(table, 512);
@@ -58,13 +57,13 @@ struct LargeReducing : MultistageConfig<Shape<128, 128>, Shape<32, epilogue::kRe
 
 WARPGEMM_FAMILY(hidden_experts, fp16, bf16) {
   using epilogue::ExpertBackward, epilogue::Gated;
-  add_grouped_hopper<kRows, Half, kK, kK, Gated, Gathering<Cooperative128x256Cluster2>, Gathering<Deep128x192Alone>,
+  add_grouped_hopper<kRows, Half, kK, kK, Gated, Cooperative128x256Across, Gathering<Cooperative128x256Alone>,
                      Gathering<Cooperative64x128>, Gathering<Cooperative16x64>>(table);
   using Interleaved = MmaSync<Half, 16, 16, Shape<1, 2>>;  // so that a warp has columns of both halves of B
   add_grouped_multistage<kRows, Interleaved, Large<3>, Gated>(table, 1024);
   add_grouped_multistage<kRows, Interleaved, FewRows, Gated>(table, 512);
 
-  add_grouped_hopper<kRows, Half, kK, kMN, ExpertBackward, Backward128x256, Backward128x128Across>(table);
+  add_grouped_hopper<kRows, Half, kK, kMN, ExpertBackward, Backward128x128Across>(table);
   add_grouped_multistage<kRows, MmaSync<Half>, LargeReducing, ExpertBackward, kK, kMN>(table, 900);
 }
 

@@ -102,13 +102,12 @@ struct Backward128x128     : PingPong<Shape<128, 128>, 5, 64, 4> {};
 // For the loss and for gates. Their epilogues are long, and their vectors take shared memory from the staging buffers.
 struct Deep128x192 : PingPong<Shape<128, 192>, 5, 32, 2, Shape<2, 1>> {};
 
-// For groups of a few hundred rows, of which a cluster along M would waste twice as many.
-struct PingPong128x192Across : PingPong<Shape<128, 192>, 5, 32, 3, Shape<1, 2>> {};
-struct Backward128x128Across : PingPong<Shape<128, 128>, 5, 32, 6, Shape<1, 2>> {};
-struct Deep128x192Alone      : PingPong<Shape<128, 192>, 5, 32, 2> {};
-
-// An expert's backward epilogue does not fit beside 192 accumulator registers. A long K hides it here.
-struct Backward128x256 : Cooperative<Shape<128, 256>, 4, 32, 4, Shape<2, 1>> {};
+// For groups of rows, of which a cluster along M would waste twice as many. Their widths are powers of two:
+// a tile that TMA must fill with zeros is slow, and puts the blocks that share an expert out of step.
+struct Cooperative128x256Across : Cooperative<Shape<128, 256>, 4, 64, 2, Shape<1, 2>> {};
+struct Cooperative128x256Alone  : Cooperative<Shape<128, 256>, 4, 64, 2> {};
+struct PingPong128x128Across    : PingPong   <Shape<128, 128>, 6, 64, 2, Shape<1, 2>> {};
+struct Backward128x128Across    : PingPong   <Shape<128, 128>, 5, 32, 6, Shape<1, 2>> {};
 
 // A packed weight's rows are wgmma's 64, so here it is N that divides among the warpgroups, and M that can be 16.
 // Clusters of four read the least from L2, but leave some SMs idle: they win where that costs no further wave.

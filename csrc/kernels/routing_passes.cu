@@ -8,10 +8,19 @@ cudaError_t launch(const pass::SortPairs& args, const kernel::Queue& queue) {
   return kernel::launch<pass::SortPairsKernel>(args, {.blocks = args.experts + 1}, queue);
 }
 
-cudaError_t launch(const pass::SumRows& args, const kernel::Queue& queue) {
-  const Grid grid{.blocks = args.rows};
-  return args.output.type == DataType::Float16 ? kernel::launch<pass::SumRowsKernel<Float16>>(args, grid, queue)
-                                               : kernel::launch<pass::SumRowsKernel<BFloat16>>(args, grid, queue);
+cudaError_t launch(const pass::CopyToPairs& args, const kernel::Queue& queue) {
+  return kernel::launch<pass::CopyToPairsKernel>(args, pass::TokenVectors::grid(args), queue);
+}
+
+cudaError_t launch(const pass::SumOverPairs& args, const kernel::Queue& queue) {
+  const Grid grid = pass::TokenVectors::grid(args);
+  const bool is_aligned = args.columns % pass::kVectorElements == 0 &&
+                          has_vector_rows(args.of_pairs, {1, args.tokens * args.slots, args.columns});
+  const auto launch_for = [&]<class Element>(Element) {
+    return is_aligned ? kernel::launch<pass::SumOverPairsKernel<Element, true>>(args, grid, queue)
+                      : kernel::launch<pass::SumOverPairsKernel<Element, false>>(args, grid, queue);
+  };
+  return args.of_pairs.type == DataType::Float16 ? launch_for(Float16()) : launch_for(BFloat16());
 }
 
 }  // namespace warpgemm::kernels

@@ -37,6 +37,10 @@ def test_many_tokens_or_many_experts(device, tokens, slots, experts):
     check_moe(*moe_tensors(tokens, slots, experts, 64, 64, device, torch.bfloat16))
 
 
+def test_wide_experts_which_read_a_gathered_copy(device):
+    check_moe(*moe_tensors(250, 2, 3, 64, 2056, device, torch.bfloat16))
+
+
 def test_an_int32_index_an_fp32_weight_and_any_strides(device):
     tensors, index = arguments(device)
     tensors["expert_weight"] = tensors["expert_weight"].float()

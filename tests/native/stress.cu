@@ -438,10 +438,10 @@ int main(int count, char** arguments) {
                        STRESS(Packed128x128, K, K, Linear<>, Sparse) + STRESS(Packed64x128, K, K, WeightScaled, Int8) +
                        STRESS(PingPong128x128, K, K, Linear<>, BFloat16, true) +
                        STRESS(Cooperative64x64, K, K, Linear<>, BFloat16, true) +
-                       STRESS_GROUPED(Gathering<kernels::Cooperative128x256Cluster2>, K, K, Gated) +
+                       STRESS_GROUPED(Gathering<kernels::Cooperative128x256Alone>, K, K, Gated) +
                        STRESS_GROUPED(Gathering<kernels::Cooperative16x64>, K, K, Gated) +
-                       STRESS_GROUPED(PingPong128x192Across, K, K, Linear<>) +
-                       STRESS_GROUPED(Backward128x256, K, MN, ActivationBackward<true>) +
+                       STRESS_GROUPED(Cooperative128x256Across, K, K, Linear<>) +
+                       STRESS_GROUPED(Backward128x128Across, K, MN, ActivationBackward<true>) +
                        STRESS_GROUPED(PingPong128x192Cluster2, MN, MN, Linear<>);
   return failures == 0 ? 0 : 1;
 }

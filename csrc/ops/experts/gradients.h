@@ -88,9 +88,20 @@ struct MoeBackward : Experts {
   // The weights' gradients sum over gathered rows, which TMA must find in order. So here the gathers are passes.
   [[nodiscard]] Results cuda() const {
     if (!has_kernels()) return reference();
+    const Routing routing(index, down.size(0));
+    const auto [of_both, of_weight, of_down] = through_down_layer(routing);
+    const Tensor of_x = wants(kX) ? routing.combine(of_rows(routing, of_both)) : Tensor();
+    const Tensor rows = wants(kGate) || wants(kUp) ? routing.gather(x) : Tensor();
+    const std::array<Tensor, kGradients> known{of_x, of_weight, Tensor(), Tensor(), of_down};
+    return each_wanted([&, &of_both = of_both](Input input) {
+      return input == kGate || input == kUp ? of_first_layer(input, of_both, rows, routing.ends()) : known.at(input);
+    });
+  }
+
+  // The gradients of both pre-activations, of the routing weights and of `down`. What else it needs is freed on return.
+  [[nodiscard]] TensorTriple through_down_layer(const Routing& routing) const {
     const at::ScalarType dtype = x.scalar_type();
     const int columns = checked_extent(down.size(2), "columns");
-    const Routing routing(index, down.size(0));
     const Tensor of_results = routing.gather(incoming), weights = routing.sorted(weight.to(at::kFloat));
     const Tensor of_both = routing.allocate_rows(std::int64_t{2} * columns, dtype);
     const Tensor weighted_hidden = routing.allocate_rows(columns, dtype, wants(kDown));
@@ -104,13 +115,9 @@ struct MoeBackward : Experts {
                                     .grad_up = matrix_of(of_both).from(0, columns),
                                     .weighted_hidden = wants(kDown) ? matrix_of(weighted_hidden) : Matrix(),
                                     .activation = activation});
-    const Tensor rows = wants(kGate) || wants(kUp) ? routing.gather(x) : Tensor();
-    return each_wanted([&](Input input) {
-      if (input == kX) return routing.combine(of_rows(routing, of_both));
-      if (input == kWeight) return routing.unsorted(sums.sum(1)).to(weight.scalar_type());
-      if (input == kDown) return grouped_weight_gradient(of_results, weighted_hidden, routing.ends(), false, request);
-      return of_first_layer(input, of_both, rows, routing.ends());
-    });
+    return {
+        of_both, wants(kWeight) ? routing.unsorted(sums.sum(1)).to(weight.scalar_type()) : Tensor(),
+        wants(kDown) ? grouped_weight_gradient(of_results, weighted_hidden, routing.ends(), false, request) : Tensor()};
   }
 
   // Separate weights are two segments of one K.

@@ -127,6 +127,13 @@ struct Moe : Experts {
     return {routing.combine(results, weight), saved};
   }
 
+  // Blocks that gather their rows cannot share them, which costs a large product 5%. A gathered copy costs as much as
+  // 110 hidden columns, so it wins for wide experts.
+  [[nodiscard]] bool prefers_gathered_copy() const {
+    constexpr std::int64_t kWideExperts = 2048, kFewRows = 128;
+    return down.size(2) > kWideExperts && index.numel() > kFewRows * down.size(0);
+  }
+
   // Only wgmma's loader gathers. Any other kernel reads a gathered copy.
   [[nodiscard]] Tensor expand(const Routing& routing, const Tensor& saved) const {
     const auto [gates, ups] = gate_and_up();
@@ -142,7 +149,7 @@ struct Moe : Experts {
     };
     // A copy, where one is needed, keeps x's layout from choosing the instruction.
     const Tensor tokens = with_vector_rows(x);
-    const bool gathers = x.size(1) * x.element_size() % kVectorBytes == 0;
+    const bool gathers = x.size(1) * x.element_size() % kVectorBytes == 0 && !prefers_gathered_copy();
     if (!gathers || !launch_grouped(routing.gpu(), with_up(routing.gathering_product(tokens, gates)), epilogue,
                                     data_type(x.scalar_type()), request)) {
       const Tensor rows = routing.gather(tokens);

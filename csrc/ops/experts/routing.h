@@ -82,10 +82,17 @@ class Routing {
   }
 
   // From a row for each token to one for each pair; and back, with an optional factor for each pair.
-  [[nodiscard]] Tensor gather(const Tensor& values) const { return sum_rows(values, tokens_, {}); }
+  [[nodiscard]] Tensor gather(const Tensor& values) const {
+    Tensor rows = allocate_rows(values.size(1), values.scalar_type());
+    gpu_.launch_pass(pass::CopyToPairs{between(values, rows)});
+    return rows;
+  }
   [[nodiscard]] Tensor combine(const Tensor& values, const Tensor& factors = {}) const {
     const bool is_readable = !factors.defined() || factors.scalar_type() == values.scalar_type();
-    return sum_rows(values, rows_, is_readable ? factors : factors.to(at::kFloat));
+    const Tensor readable = is_readable ? factors : factors.to(at::kFloat);
+    Tensor sums = gpu_.allocate({rows_.size(0), values.size(1)}, values.scalar_type());
+    gpu_.launch_pass(pass::SumOverPairs{between(sums, values), matrix_of(readable)});
+    return sums;
   }
 
   // Between a number for each pair, as [tokens, slots], and a vector of them in the rows' order.
@@ -98,16 +105,13 @@ class Routing {
   }
 
  private:
-  [[nodiscard]] Tensor sum_rows(const Tensor& values, const Tensor& sources, const Tensor& factors) const {
-    Tensor sums = gpu_.allocate({sources.size(0), values.size(1)}, values.scalar_type());
-    gpu_.launch_pass(pass::SumRows{.rows = static_cast<int>(sources.size(0)),
-                                   .columns = checked_extent(values.size(1), "columns"),
-                                   .terms = static_cast<int>(sources.size(1)),
-                                   .sources = sources.const_data_ptr<int>(),
-                                   .input = matrix_of(values),
-                                   .output = matrix_of(sums),
-                                   .factors = matrix_of(factors)});
-    return sums;
+  [[nodiscard]] pass::TokensAndPairs between(const Tensor& of_tokens, const Tensor& of_pairs) const {
+    return {.tokens = static_cast<int>(rows_.size(0)),
+            .slots = static_cast<int>(rows_.size(1)),
+            .columns = checked_extent(of_tokens.size(1), "columns"),
+            .rows = rows_.const_data_ptr<int>(),
+            .of_tokens = matrix_of(of_tokens),
+            .of_pairs = matrix_of(of_pairs)};
   }
 
   Gpu gpu_;

@@ -122,6 +122,7 @@ struct OperandOrigins {
   Position a, b;
   int metadata = 0;     // the matrix of the batch, for a packed b
   int k_end = INT_MAX;  // for the multistage loop, if K ends before the operands do
+  int a_end = INT_MAX;  // the row of a from which no result is stored, if that is before a ends
 
   // Of the tile at that position in the output.
   static WARPGEMM_HOST_DEVICE OperandOrigins of(Position tile) {

@@ -125,12 +125,11 @@ class HopperKernel {
     const int warp = arch::warp_id();
     const bool multicasts = Mainloop::multicasts(params.loader);
     set_up(params, shared, warp);
+    // A producer needs only the barriers that it has initialised, unless it multicasts or shares them with others.
+    const bool has_waited = kGathers && !multicasts;
+    if (has_waited) __syncthreads();
     if (warp >= kConsumerWarps) {
-      // Unless it multicasts or gathers, a producer needs only the barriers that it has initialised, and waits for
-      // nobody.
-      multicasts ? arch::arrive_in_cluster()
-      : kGathers ? arch::sync_threads<kThreads>(kSetUpBarrier)
-                 : arch::arrive_threads<kThreads>(kSetUpBarrier);
+      if (!has_waited) multicasts ? arch::arrive_in_cluster() : arch::arrive_threads<kThreads>(kSetUpBarrier);
       if constexpr (Mainloop::kMovesRegisters) arch::shrink_registers<Mainloop::kProducerRegisters>();
       if (multicasts) arch::wait_for_cluster();
       if (is_producer(warp)) produce(params, shared, warp - kConsumerWarps);
@@ -143,7 +142,7 @@ class HopperKernel {
       if constexpr (!Scheduler::kReadsMemory) {
         if (warp == 0) arch::by_one_lane([&] { prefetch(params); });
       }
-      multicasts ? arch::wait_for_cluster() : arch::sync_threads<kThreads>(kSetUpBarrier);
+      if (!has_waited) multicasts ? arch::wait_for_cluster() : arch::sync_threads<kThreads>(kSetUpBarrier);
       if constexpr (Mainloop::kMovesRegisters) arch::grow_registers<Mainloop::kConsumerRegisters>();
       consume(params, shared, warp);
     }
@@ -246,6 +245,12 @@ class HopperKernel {
     auto work = past_others_tile(scheduler.first(), kIsPingPong && index == 1);
     if (!Scheduler::kReadsMemory) arch::pdl_wait();
     for (; scheduler.has(work); work = past_others_tile(scheduler.next(work), kIsPingPong)) {
+      if constexpr (kGroupingOf<Scheduler> == Grouping::Rows && !kIsPingPong && !kSwaps && Mainloop::kConsumers > 1) {
+        if (const OperandOrigins tile = scheduler.operands(work); tile.a.row + consumer.first_row() >= tile.a_end) {
+          consumer.stand_by(scheduler.k_range(work));
+          continue;
+        }
+      }
       Accumulator acc;
       RowSums row_sums;
       Position origin;

@@ -10,10 +10,10 @@ namespace warpgemm::mainloop {
 template <class LayoutA, class LayoutB, int Repeats, class Cluster, int Weights>
 class GatheringStageLoader : public DenseStageLoader<LayoutA, LayoutB, Repeats, Cluster, Weights, /*LoadsA=*/false> {
   using OfB = typename GatheringStageLoader::DenseStageLoader;
-  static constexpr int kLanesOfRow = LayoutA::kLineBytes / kVectorBytes, kRowsAtOnce = kWarpSize / kLanesOfRow;
-  static constexpr int kWarpRows = LayoutA::kRows / arch::kWarpgroupWarps, kNoRow = -1;
+  static constexpr int kLanesOfRow = LayoutA::kLineBytes / kVectorBytes;
+  static constexpr int kRowsAtOnce = arch::kWarpgroupSize / kLanesOfRow, kPasses = LayoutA::kRows / kRowsAtOnce;
   static_assert(LayoutA::kMajor == Major::K && Cluster::kN == 1, "each block gathers its own rows");
-  static_assert(kWarpRows <= kWarpSize && kWarpRows % kRowsAtOnce == 0);
+  static_assert(LayoutA::kRows % kRowsAtOnce == 0);
 
  public:
   cudaError_t encode(const Problem& problem, bool evicts_b_first) {
@@ -21,41 +21,53 @@ class GatheringStageLoader : public DenseStageLoader<LayoutA, LayoutB, Repeats, 
     a_ = static_cast<const char*>(problem.a.data);
     pitch_bytes_ = problem.a.row_stride * LayoutA::kElementBytes;
     rows_ = problem.groups.gathered_rows;
-    total_ = problem.m;
     k_ = problem.k;
     return OfB::encode(problem, evicts_b_first);
   }
 
-  // The row of A that a lane stands for, throughout a tile. A producer has no registers for more than one.
-  WARPGEMM_DEVICE int row_of_lane(OperandOrigins tile, int warp) const {
-    const int row = tile.a.row + warp * kWarpRows + arch::lane_id();
-    return row < total_ && arch::lane_id() < kWarpRows ? rows_[row] : kNoRow;
+  // The rows of A that a thread copies from, throughout a tile. Past the group's end they are negative.
+  struct OwnRows {
+    int rows[kPasses];
+  };
+
+  WARPGEMM_DEVICE OwnRows own_rows(OperandOrigins tile) const {
+    OwnRows own;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = tile.a.row + pass * kRowsAtOnce + line();
+      own.rows[pass] = row < tile.a_end ? rows_[row] : -1;
+    }
+    return own;
   }
 
-  // By each of the warps. Eight lanes copy each line, and write zeros for a row that has no source, and past K.
-  WARPGEMM_DEVICE void gather(arch::SharedAddress stage, int k_tile, int warp, int own_row) const {
-    const int line = arch::lane_id() / kLanesOfRow;
-    const int along = arch::lane_id() % kLanesOfRow * (kVectorBytes / LayoutA::kElementBytes);
+  // By the whole warpgroup. Eight lanes copy each line, with zeros past K. A line without a source keeps what it held,
+  // and its results are never stored. A lone warp issues slowly, so the rows wait in registers.
+  WARPGEMM_DEVICE void gather(arch::SharedAddress stage, int k_tile, const OwnRows& own) const {
+    const int along = static_cast<int>(threadIdx.x % kLanesOfRow) * (kVectorBytes / LayoutA::kElementBytes);
 #pragma unroll
     for (int repeat = 0; repeat < Repeats; ++repeat) {
       const int k = k_tile * OfB::kTileK + repeat * LayoutA::kTileK + along;
       const int bytes = min(max(k_ - k, 0), kVectorBytes / LayoutA::kElementBytes) * LayoutA::kElementBytes;
       const char* const from = a_ + (bytes > 0 ? std::int64_t{k} * LayoutA::kElementBytes : 0);
-#pragma unroll 2
-      for (int first = 0; first < kWarpRows; first += kRowsAtOnce) {
-        const int row = __shfl_sync(~0U, own_row, first + line);
-        arch::copy_async(stage + repeat * OfB::kRepeatBytes + LayoutA::offset(warp * kWarpRows + first + line, along),
-                         from + static_cast<std::uint64_t>(static_cast<unsigned>(max(row, 0))) * pitch_bytes_,
-                         row < 0 ? 0 : bytes);
+      const arch::SharedAddress to = stage + repeat * OfB::kRepeatBytes + LayoutA::offset(line(), along);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = own.rows[pass];
+        if (row >= 0) {
+          arch::copy_async(to + LayoutA::unswizzled(pass * kRowsAtOnce, 0),
+                           from + std::uint64_t{static_cast<unsigned>(row)} * pitch_bytes_, bytes);
+        }
       }
     }
   }
 
  private:
+  static WARPGEMM_DEVICE int line() { return static_cast<int>(threadIdx.x % arch::kWarpgroupSize / kLanesOfRow); }
+
   const char* a_;
   const int* rows_;
   unsigned pitch_bytes_;
-  int total_, k_;
+  int k_;
 };
 
 }  // namespace warpgemm::mainloop

@@ -128,15 +128,19 @@ struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Ti
 
     WARPGEMM_DEVICE void load(OperandOrigins tile, scheduler::KRange k, int rank) {
       const Stages pipeline = storage_.pipeline(loader_);
-      int own_row = 0;
-      if constexpr (kGathersRows<Config>) own_row = loader_.row_of_lane(tile, index_);
+      const auto own_rows = [&] {
+        if constexpr (kGathersRows<Config>)
+          return loader_.own_rows(tile);
+        else
+          return 0;
+      }();
 #pragma unroll 1
       for (int i = 0; i < k.count; ++i, pipeline.advance(state_)) {
         const auto stage = [&] { return storage_.stages + state_.stage * Loader::kBytes; };
         const auto load = [&](arch::Mbarrier full) { loader_.load(stage(), tile, k.first + i, rank, full); };
         if constexpr (kGathersRows<Config>) {
           pipeline.fill_together(index_ == 0, state_, loader_.arriving_bytes(tile), load,
-                                 [&] { loader_.gather(stage(), k.first + i, index_, own_row); });
+                                 [&] { loader_.gather(stage(), k.first + i, own_rows); });
         } else {
           pipeline.fill(index_, state_, loader_.arriving_bytes(tile), load);
         }
@@ -173,6 +177,16 @@ struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Ti
 
     // Passes over the stages of a tile that the other ping-pong consumer multiplies.
     WARPGEMM_DEVICE void skip(scheduler::KRange k) { state_.skip(k.count, Config::kStages); }
+
+    // Releases the stages of a tile in which it has no rows, and so leaves the tensor cores to the other consumers.
+    WARPGEMM_DEVICE void stand_by(scheduler::KRange k) {
+      const Stages pipeline = storage_.pipeline(loader_);
+#pragma unroll 1
+      for (int i = 0; i < k.count; ++i, pipeline.advance(state_)) {
+        pipeline.wait(state_);
+        pipeline.release(state_.stage);
+      }
+    }
 
     // Calls `prepare_epilogue` once, while there is something else to wait for: the other consumer's turn, the first
     // stage of a kernel that is meant for one wave, or else this tile's first products.

@@ -1,9 +1,9 @@
-// The passes around the experts' products. Neither uses atomics, so every run gives the same bits.
+// The passes around the experts' products. None uses atomics, so every run gives the same bits.
 #pragma once
 
 #include "warpgemm/arch/control.cuh"
-#include "warpgemm/kernel/launch.cuh"
 #include "warpgemm/pass/routing_arguments.h"
+#include "warpgemm/pass/strided_grid.cuh"
 #include "warpgemm/pass/vector.cuh"
 
 namespace warpgemm::pass {
@@ -68,41 +68,78 @@ struct SortPairsKernel {
   }
 };
 
-// A block for each row of the output. With one term, it is a gather.
-template <class Element>
-struct SumRowsKernel {
-  using Params = SumRows;
-  static constexpr int kThreads = 128, kMinBlocks = 1, kSharedBytes = 0;
+// In these two kernels a thread has one vector of a token's row.
+struct TokenVectors : StridedGrid {
+  static constexpr int kMinBlocks = 3;
+
+  static Grid grid(const TokensAndPairs& args) {
+    return grid_for(std::int64_t{args.tokens} * ceil_div(args.columns, kVectorElements));
+  }
+
+  static WARPGEMM_DEVICE Position own_vector(const TokensAndPairs& args) {
+    const int of_row = ceil_div(args.columns, kVectorElements);
+    return {0, static_cast<int>(first_item() / of_row), static_cast<int>(first_item() % of_row) * kVectorElements};
+  }
+};
+
+// A gather would wait for a load before each store. This way round, one load serves all the slots.
+struct CopyToPairsKernel : TokenVectors {
+  using Params = CopyToPairs;
 
   static WARPGEMM_DEVICE void run(const Params& args, char* /*shared*/) {
-    constexpr int kInFlight = 4;
-    const int row = static_cast<int>(blockIdx.x);
-    const int* const sources = args.sources + std::int64_t{row} * args.terms;
+    const Position at = own_vector(args);
     arch::pdl_wait();
-    for (int column = threadIdx.x * kVectorElements; column < args.columns; column += kThreads * kVectorElements) {
-      float sums[kVectorElements] = {};
-#pragma unroll 1
-      for (int first = 0; first < args.terms; first += kInFlight) {
-        Vector<Element> values[kInFlight] = {};
-        float factors[kInFlight] = {};
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          const int source = first + i < args.terms ? sources[first + i] : -1;
-          if (source < 0) continue;  // whose factor may be NaN
-          values[i] = Vector<Element>::load(args.input, {0, source, column}, args.columns);
-          factors[i] = factor(args.factors, {0, row, first + i});
-        }
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-#pragma unroll
-          for (int j = 0; j < kVectorElements; ++j) sums[j] = fmaf(factors[i], widen(values[i].elements[j]), sums[j]);
-        }
-      }
-      Vector<Element>::rounded(sums).store(args.output, {0, row, column}, args.columns);
+    if (at.row >= args.tokens) return;
+    const auto values = Vector<std::uint16_t>::load(args.of_tokens, at, args.columns);
+#pragma unroll 4
+    for (int slot = 0; slot < args.slots; ++slot) {
+      const int row = args.rows[at.row * args.slots + slot];
+      if (row >= 0) values.store(args.of_pairs, {0, row, at.column}, args.columns);
     }
+  }
+};
+
+// `IsAligned` says that the pairs' rows are whole vectors. Their loads then need no branch, and are in flight together.
+template <class Element, bool IsAligned>
+struct SumOverPairsKernel : TokenVectors {
+  using Params = SumOverPairs;
+
+  static WARPGEMM_DEVICE void run(const Params& args, char* /*shared*/) {
+    constexpr int kInFlight = 8;
+    const Position at = own_vector(args);
+    arch::pdl_wait();
+    if (at.row >= args.tokens) return;
+    float sums[kVectorElements] = {};
+#pragma unroll 1
+    for (int first = 0; first < args.slots; first += kInFlight) {
+      int rows[kInFlight];
+      Values values[kInFlight];
+      float factors[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        rows[i] = first + i < args.slots ? args.rows[at.row * args.slots + first + i] : SortPairs::kNone;
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) values[i] = load(args, rows[i], at.column);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)  // without an expert, the factor may be NaN
+        factors[i] = rows[i] < 0 ? 0 : factor(args.factors, {0, at.row, first + i});
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+#pragma unroll
+        for (int j = 0; j < kVectorElements; ++j) sums[j] = fmaf(factors[i], widen(values[i].elements[j]), sums[j]);
+      }
+    }
+    Values::rounded(sums).store(args.of_tokens, at, args.columns);
   }
 
  private:
+  using Values = Vector<Element>;
+
+  static WARPGEMM_DEVICE Values load(const Params& args, int row, int column) {
+    if constexpr (IsAligned) return Values::load_if(row >= 0, args.of_pairs.row_start<Element>(row) + column);
+    return row >= 0 ? Values::load(args.of_pairs, {0, row, column}, args.columns) : Values{};
+  }
+
   static WARPGEMM_DEVICE float factor(const Matrix& factors, Position at) {
     if (!factors) return 1;
     return factors.type == DataType::Float32 ? *factors.at<float>(at) : widen(*factors.at<Element>(at));

@@ -19,12 +19,19 @@ struct SortPairs {
   int* tokens;                // for each row; likewise
 };
 
-// output[r] = the sum over s of factors[r, s] * input[sources[r, s]], in the order of s. A negative source is left out.
-struct SumRows {
-  int rows, columns, terms;
-  const int* sources;
-  Matrix input, output;  // of one 16-bit type
-  Matrix factors;        // optional: of that type, or fp32
+// Moves values between a row for each token and a row for each pair. Pairs without an expert are left out.
+struct TokensAndPairs {
+  int tokens, slots, columns;
+  const int* rows;             // SortPairs's
+  Matrix of_tokens, of_pairs;  // of one 16-bit type
+};
+
+// Copies each token's row to each of its pairs.
+struct CopyToPairs : TokensAndPairs {};
+
+// Gives each token the sum of its pairs' rows, in the order of its slots.
+struct SumOverPairs : TokensAndPairs {
+  Matrix factors;  // optional, tokens x slots: of the rows' type, or fp32
 };
 
 }  // namespace warpgemm::pass

@@ -98,7 +98,12 @@ class Grouped {
   // TMA clips K only at the start of a window, so there the first k-tile is the short one.
   WARPGEMM_HOST_DEVICE OperandOrigins operands(Work work) const {
     const Position tile = within_group(work);
-    if (kDividesRows) return {{0, work.begin + tile.row, 0}, {work.group, tile.column, 0}, work.group};
+    if (kDividesRows) {
+      return {.a = {0, work.begin + tile.row, 0},
+              .b = {work.group, tile.column, 0},
+              .metadata = work.group,
+              .a_end = work.end};
+    }
     const int size = work.end - work.begin, first_k = kIsMultistage ? 0 : size - round_up(size, Tile::kK);
     return {.a = {work.begin, tile.row, first_k}, .b = {work.begin, tile.column, first_k}, .k_end = size};
   }
@@ -119,6 +124,18 @@ class Grouped {
 #endif
   }
 
+  // In decoding most groups of rows are empty, so each lane looks at one. This may stop at an empty group all the same.
+  WARPGEMM_HOST_DEVICE int past_empty_groups(int group, [[maybe_unused]] int begin) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (kDividesRows) {
+      const int own = group + arch::lane_id();
+      const bool stops = own >= params_.groups || arch::lane_id() == kWarpSize - 1 || params_.ends[own] > begin;
+      return group + __ffs(static_cast<int>(__ballot_sync(~0U, stops))) - 1;
+    }
+#endif
+    return group;
+  }
+
   WARPGEMM_HOST_DEVICE int start_in_window(Work work) const { return params_.total - (work.end - work.begin); }
 
   WARPGEMM_HOST_DEVICE unsigned tile_rows(Work work) const {
@@ -129,8 +146,8 @@ class Grouped {
   WARPGEMM_HOST_DEVICE Work found(Work work) const {
 #pragma unroll 1
     while (has(work) && work.tile >= tile_rows(work) * params_.columns) {
-      work = {work.group + 1, work.end, end_of(work.group + 1, work.end),
-              work.tile - tile_rows(work) * params_.columns};
+      const int group = past_empty_groups(work.group + 1, work.end);
+      work = {group, work.end, end_of(group, work.end), work.tile - tile_rows(work) * params_.columns};
     }
     return work;
   }
