@@ -58,7 +58,7 @@ struct LargeReducing : MultistageConfig<Shape<128, 128>, Shape<32, epilogue::kRe
 WARPGEMM_FAMILY(hidden_experts, fp16, bf16) {
   using epilogue::ExpertBackward, epilogue::Gated;
   add_grouped_hopper<kRows, Half, kK, kK, Gated, Cooperative128x256Across, Gathering<Cooperative128x256Alone>,
-                     Gathering<Cooperative64x128>, Gathering<Cooperative16x64>>(table);
+                     Gathering<Cooperative192x192>, Gathering<Cooperative64x128>, Gathering<Cooperative16x64>>(table);
   using Interleaved = MmaSync<Half, 16, 16, Shape<1, 2>>;  // so that a warp has columns of both halves of B
   add_grouped_multistage<kRows, Interleaved, Large<3>, Gated>(table, 1024);
   add_grouped_multistage<kRows, Interleaved, FewRows, Gated>(table, 512);
@@ -76,6 +76,15 @@ WARPGEMM_FAMILY(packed_experts, fp16, bf16) {
   add_grouped_multistage<kRows, warp::PackedMmaPolicy<Packing::Int4, Half>, FewRows, Linear>(table, 375);
   add_grouped_hopper<kRows, Scaled<Float8E4M3, Half>, kK, kK, RowScaled, Cooperative128x160, Cooperative16x64>(table);
   add_grouped_multistage<kRows, ScaledMmaSync<Float8E4M3, 16, 32, Half>, Small<4>, RowScaled>(table, 550);
+  add_grouped_hopper<kRows, BlockScaled<Half>, kK, kK, Linear, Blocks128x128, Cooperative16x64>(table);
+}
+
+// Experts are seldom stored in 8-bit integers, so those have only mma.sync.
+WARPGEMM_FAMILY(int8_experts, fp16, bf16) {
+  using warp::PackedMmaPolicy;
+  add_grouped_multistage<kRows, PackedMmaPolicy<Packing::Int8, Half>, FewRows, epilogue::WeightScaled>(table, 375);
+  add_grouped_multistage<kRows, PackedMmaPolicy<Packing::Int8Groups, Half>, FewRows, epilogue::Linear<>>(table, 350);
+  add_grouped_multistage<kRows, ScaledMmaSync<std::int8_t, 16, 32, Half>, Small<4>, epilogue::RowScaled>(table, 1100);
 }
 
 }  // namespace warpgemm::kernels

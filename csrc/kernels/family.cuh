@@ -59,6 +59,7 @@ plan::Kernel describe_hopper() {
   description.takes_transposed_copies =
       kBytesOf<Element> != 2 || kIsPacked<Element> || Kernel::Epilogue::kName != "linear";
   description.takes_terms = Kernel::kTakesTerms;
+  description.takes_stack = Kernel::kTakesStack;
   description.is_lean = !Config::kHasDirectIo;
   if (description.is_lean) description.activations = Config::kStagedActivations;
   description.can_split_in_workspace &= Kernel::kHasDirectIo;  // the workspace is fp32

@@ -125,6 +125,7 @@ struct Packed16x64           : Cooperative<Shape< 16,  64, 2>, 8, 16, 2> {};
 // room, 128 bytes of each row.
 struct Int8Weight128x256Cluster2 : Cooperative<Shape<128, 256>,    6, 32, 2, Shape<1, 2>> {};
 struct Int4Weight128x256Cluster2 : Cooperative<Shape<128, 256, 2>, 4, 32, 2, Shape<1, 2>> {};
+struct Int8Groups128x128         : Cooperative<Shape<128, 128, 2>, 4, 32, 2> {};
 struct Int4Weight64x128          : Cooperative<Shape< 64, 128, 4>, 4, 32, 2> {};
 struct Int4Weight64x64           : Cooperative<Shape< 64,  64, 2>, 4, 32, 2> {};
 struct Int4Weight32x128          : Cooperative<Shape< 32, 128, 4>, 5, 32, 2> {};
@@ -135,6 +136,11 @@ struct Int4Weight16x64           : Cooperative<Shape< 16,  64, 4>, 5, 16, 2> {};
 struct Scaled256x128Cluster2 : Cooperative<Shape<256, 128>, 4, 32, 3, Shape<1, 2>> {};
 struct Scaled128x256Cluster2 : Cooperative<Shape<128, 256>, 4, 32, 3, Shape<2, 1>> {};
 struct Scaled128x128PingPong : PingPong   <Shape<128, 128>, 6, 32, 3> {};
+
+// For scales in blocks, which take room in every stage. A tile's columns lie within one block of the weight.
+struct Blocks192x128Cluster2 : Cooperative<Shape<192, 128>, 4, 32, 3, Shape<1, 2>> {};
+struct Blocks128x128         : Cooperative<Shape<128, 128>, 6, 32, 3> {};
+struct Blocks128x64          : Cooperative<Shape<128,  64>, 8, 32, 2> {};
 // clang-format on
 
 }  // namespace warpgemm::kernels

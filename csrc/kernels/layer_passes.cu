@@ -24,9 +24,13 @@ cudaError_t with_norm_types(DataType input, DataType output, auto use) {
 cudaError_t launch(const pass::Norm& args, const Queue& queue) {
   const bool has_wide_weight = (args.bias ? args.bias : args.formula.weight).type == DataType::Float32;
   return with_norm_types(args.x.type, args.y.type, [&]<class Input, class Output>(Input, Output) {
-    return has_wide_weight && (args.bias || args.formula.weight)
-               ? pass::NormKernel<Input, float, Output>::launch(args, queue)
-               : pass::NormKernel<Input, Input, Output>::launch(args, queue);
+    const auto launch_for = [&]<class Weight>(Weight) {
+      if constexpr (sizeof(Input) == 2 && sizeof(Output) == 2) {
+        if (args.quantized.values) return pass::NormKernel<Input, Weight, Output, true>::launch(args, queue);
+      }
+      return pass::NormKernel<Input, Weight, Output>::launch(args, queue);
+    };
+    return has_wide_weight && (args.bias || args.formula.weight) ? launch_for(float()) : launch_for(Input());
   });
 }
 

@@ -28,6 +28,16 @@ WARPGEMM_FAMILY(integer_weights, fp16, bf16) {
       table, 750);
 }
 
+WARPGEMM_FAMILY(int8_groups, fp16, bf16) {
+  add_packed<Packing::Int8Groups, Half, epilogue::Linear<>, Lean<Int8Groups128x128>, Packed64x64, Lean<Packed16x64>>(
+      table, 700);
+}
+
+WARPGEMM_FAMILY(block_scaled, fp16, bf16) {
+  add_hopper<BlockScaled<Half>, kK, kK, epilogue::Linear<>, Lean<Scaled256x128Cluster2>, Lean<Blocks128x128>,
+             Lean<Blocks192x128Cluster2>, Blocks128x64, Lean<Cooperative16x64>, Lean<Cooperative16x32>>(table);
+}
+
 template <class Narrow, int M, int K, class Half>
 using ScaledMmaSync = warp::ScaledMmaPolicy<arch::MmaSync<Shape<M, 8, K>, Narrow>, Half>;
 

@@ -6,40 +6,18 @@
 #include "warpgemm/pass/bias_activation_backward.cuh"
 #include "warpgemm/pass/epilogue.cuh"
 #include "warpgemm/pass/loss.cuh"
-#include "warpgemm/pass/quantize.cuh"
 #include "warpgemm/pass/realign.cuh"
-#include "warpgemm/pass/unpack.cuh"
 
 namespace warpgemm::kernels {
 namespace {
 
 using kernel::Queue;
 
-// Calls `use` with a value of the float type that `type` names.
-auto with_float_type(DataType type, auto use) {
-  switch (type) {
-    case DataType::Float16: return use(Float16());
-    case DataType::BFloat16: return use(BFloat16());
-    case DataType::Float32: return use(float());
-    default: return use(double());
-  }
-}
-
 auto with_kernel(const pass::BiasActivationBackward& args, auto use) {
   return with_float_type(args.type, [&]<class Element>(Element) {
     return args.grad_output.type == args.type ? use(pass::BiasActivationBackwardKernel<Element, Element>())
                                               : use(pass::BiasActivationBackwardKernel<Element, AccOf<Element>>());
   });
-}
-
-// It takes the fewest threads that hold a row.
-template <class Element>
-cudaError_t quantize(const pass::RowQuantization& args, const Queue& queue) {
-  using Short = pass::QuantizeKernel<Element, kWarpSize>;
-  using Middle = pass::QuantizeKernel<Element, 128>;
-  if (args.columns <= Short::kHeldColumns) return Short::launch(args, queue);
-  if (args.columns <= Middle::kHeldColumns) return Middle::launch(args, queue);
-  return pass::QuantizeKernel<Element, 512>::launch(args, queue);
 }
 
 template <template <class> class Kernel>
@@ -63,7 +41,7 @@ template <class Epilogue>
 cudaError_t launch(const pass::StoredAccumulator& acc, const Epilogue& epilogue, DataType results, const Queue& queue) {
   return with_float_type(results, [&]<class Element>(Element) {
     using Stored = std::conditional_t<kReadsRounded<Epilogue>, Element, AccOf<Element>>;
-    if constexpr (std::is_same_v<Epilogue, epilogue::Gated> && sizeof(Element) == 2) {  // packed experts' are rounded
+    if constexpr (std::is_same_v<Epilogue, epilogue::Gated> && sizeof(Element) == 2) {  // packed layers' are rounded
       if (acc.first.type == results)
         return pass::EpiloguePass<Element, Element, Epilogue>::launch(acc, epilogue, queue);
     }
@@ -90,19 +68,6 @@ cudaError_t launch(const pass::BiasActivationBackward& args, void* scratch, cons
   return with_kernel(args, [&]<class Kernel>(Kernel) {
     return Kernel::launch(args, static_cast<typename Kernel::Acc*>(scratch), queue);
   });
-}
-
-cudaError_t launch(const pass::Unpacking& args, const Queue& queue) {
-  return with_float_type(args.dense.type,
-                         [&]<class Element>(Element) { return pass::UnpackKernel<Element>::launch(args, queue); });
-}
-
-cudaError_t launch(const pass::RowQuantization& args, const Queue& queue) {
-  switch (args.values.type) {
-    case DataType::Float16: return quantize<Float16>(args, queue);
-    case DataType::BFloat16: return quantize<BFloat16>(args, queue);
-    default: return quantize<float>(args, queue);
-  }
 }
 
 cudaError_t launch(const pass::GatherTokens& args, const Queue& queue) {

@@ -24,6 +24,7 @@ cudaError_t launch(const pass::NormBackward& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::SortPairs& args, const kernel::Queue& queue);
 
 // These take 16-bit elements.
+cudaError_t launch(const pass::ColumnPermutation& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::CopyToPairs& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::SumOverPairs& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::RotateHeads& args, const kernel::Queue& queue);

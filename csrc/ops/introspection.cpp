@@ -66,7 +66,7 @@ plan::Explanation explain_on(const plan::Machine& machine, const LinearArguments
 plan::Explanation explain_packed(const LinearArguments& arguments, const Tensor& values, const Tensor& metadata,
                                  std::int64_t in_features, std::int64_t scheme, std::int64_t group) {
   const PackedGemm packed =
-      packed_call(arguments.x, PackedWeight::decode(values, metadata, scheme, group), in_features, arguments.bias,
+      packed_call(arguments.x, PackedWeight::of_module(values, metadata, scheme, group), in_features, arguments.bias,
                   options_of(arguments, request_under_modes(std::nullopt, false)));
   if (!arguments.x.is_cuda()) return off_the_gpu(arguments.x);
   const std::string instead = "the weight is unpacked for a dense product, since ";
@@ -74,6 +74,13 @@ plan::Explanation explain_packed(const LinearArguments& arguments, const Tensor&
     const bool is_empty = arguments.x.numel() == 0 || values.numel() == 0;
     return {.reason = instead +
                       (is_empty ? "this one is empty" : "no kernel multiplies it by " + dtype_name(packed.results()))};
+  }
+  if (packed.unpacks_first()) {
+    Call dense = packed.call;
+    dense.b = packed.unpacked();
+    plan::Explanation explanation = explain_call(Gpu(dense.a).machine(), dense);
+    explanation.reason = instead + "there are so many rows; " + explanation.reason;
+    return explanation;
   }
   plan::Explanation explanation = packed.with_product([](const Product& product, const auto& epilogue) {
     return explain_product(product.gpu.machine(), product.call, product.problem, epilogue, product.results);

@@ -44,13 +44,15 @@ std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, std::s
     const auto pitch = round_up<std::int64_t>(along_k ? k : rows, kVectorBytes);
     return Matrix{.type = type, .row_stride = along_k ? pitch : 1, .column_stride = along_k ? 1 : pitch};
   };
-  const Problem problem{.m = m,
-                        .n = n,
-                        .k = k,
-                        .a = operand(m, kind.major_a, kind.type),
-                        .b = operand(n, kind.major_b, kind.packing > Packing::Sparse ? DataType::Int8 : kind.type),
-                        .row_sums = {.data = sums_rows ? &machine : nullptr},  // never read
-                        .packing = kind.packing};
+  const Problem problem{
+      .m = m,
+      .n = n,
+      .k = k,
+      .a = operand(m, kind.major_a, kind.type),
+      .b = operand(n, kind.major_b,
+                   kind.packing > Packing::Sparse && size_of(kind.type) == 2 ? DataType::Int8 : kind.type),
+      .row_sums = {.data = sums_rows ? &machine : nullptr},  // never read
+      .packing = kind.packing};
   const plan::EpilogueSummary epilogue{.name = kind.epilogue,
                                        .results = kind.results,
                                        .accumulators = kind.tile_n / kind.output_columns,

@@ -167,12 +167,8 @@ def test_quantized_experts_compute_with_their_rounded_weights(device, scheme, to
     assert relative_error(got, experts_of(theirs)(*inputs).double()) < 0.25
 
 
-@pytest.mark.parametrize(
-    ("name", "scheme", "reason"),
-    [("mixtral", "int8", "packed only as"), ("gpt_oss", "fp8", "only plain gated experts")],
-)
-def test_the_report_says_why_experts_stay_dense(name, scheme, reason):
-    assert reason in line_of_experts(pair(name, quantize=scheme)[0])
+def test_the_report_says_why_experts_stay_dense():
+    assert "only plain gated experts" in line_of_experts(pair("gpt_oss", quantize="fp8")[0])
 
 
 def test_experts_that_cannot_be_packed_leave_the_model_unchanged():

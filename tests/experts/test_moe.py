@@ -5,6 +5,7 @@ import torch
 from support.experts import check_moe, check_packed_moe, moe, moe_tensors, our_moe, packed_moe
 from support.layer import results_and_gradients
 from support.oracle import HALVES, gpu_kernels, profiled, relative_error
+from support.packed import GROUPED, QUANTIZED
 from torch.utils.flop_counter import FlopCounterMode
 
 import warpgemm as wg
@@ -175,18 +176,28 @@ def test_an_error_names_the_argument(change, message):
         wg.moe(**tensors | change(tensors))
 
 
-@pytest.mark.parametrize("scheme", ["int4_weight", "fp8"])
-@pytest.mark.parametrize(("tokens", "width", "hidden"), [(150, 192, 80), (2, 128, 64), (9, 50, 21)])
+@pytest.mark.parametrize("scheme", QUANTIZED)
+@pytest.mark.parametrize(("tokens", "width", "hidden"), [(150, 192, 80), (2, 128, 64), (9, 50, 21), (70, 256, 192)])
 def test_packed_experts(device, scheme, tokens, width, hidden):
     check_packed_moe(*arguments(device, torch.bfloat16, tokens, width, hidden, is_joined=True), scheme)
 
 
-@pytest.mark.parametrize("scheme", ["int4_weight", "fp8"])
+@pytest.mark.parametrize("scheme", GROUPED)
+@pytest.mark.parametrize("tokens", [2, 150])
+def test_each_expert_may_order_its_columns(device, scheme, tokens):
+    check_packed_moe(*arguments(device, torch.bfloat16, tokens, 192, 80, is_joined=True), scheme, is_ordered=True)
+
+
+@pytest.mark.parametrize("scheme", ["int4_weight", "fp8", "fp8_block"])
 def test_packed_experts_have_the_gradients_of_their_unpacked_weights(device, scheme):
     tensors, index = arguments(device, is_joined=True)
     trained = [tensors[name].requires_grad_() for name in ("x", "expert_weight")]
     for got, want in zip(
-        *(torch.autograd.grad(y.sum(), trained) for y in packed_moe(tensors, index, scheme)), strict=True
+        *(
+            torch.autograd.grad(y.sum(), trained)
+            for y in packed_moe(tensors, index, scheme, is_ordered=scheme in GROUPED)
+        ),
+        strict=True,
     ):
         assert relative_error(got, want.double()) < 0.02
 

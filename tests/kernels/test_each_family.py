@@ -10,7 +10,7 @@ from support.blocks import GATED_MLP, MLP
 from support.kernel_runner import each_kernel, kernel_params
 from support.layer import assert_same_function, norm, qkv, qkv_tensors
 from support.oracle import among_nans, assert_linear, assert_within, expect, layer, randn, relative_error
-from support.packed import SCHEMES, exact_weight, packed_layer
+from support.packed import BEFORE_HOPPER, exact_weight, packed_layer
 from support.table import check_kernel
 
 import warpgemm as wg
@@ -77,10 +77,11 @@ def test_a_blocks_passes(block):
 
 
 @pytest.mark.parametrize("k", [77, 2056, 9000], ids=["a warp for a row", "four warps", "a block"])
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", [*BEFORE_HOPPER, pytest.param("fp8_block", marks=pytest.mark.stores_by_tma)])
 def test_quantizing_and_unpacking(scheme, k):
     packed, (x, *_) = packed_layer(scheme, 24, k, "cuda"), layer(5, 24, k, "cuda")
-    with wg.use_arch(wg.Arch.Sm89) if torch.cuda.get_device_capability() == (9, 0) else nullcontext():  # without TMA
+    avoids_tma = scheme in BEFORE_HOPPER and torch.cuda.get_device_capability() == (9, 0)
+    with wg.use_arch(wg.Arch.Sm89) if avoids_tma else nullcontext():
         packed(x.requires_grad_()).sum().backward()
     assert relative_error(x.grad, exact_weight(packed).sum(0).expand_as(x)) < 0.006
 

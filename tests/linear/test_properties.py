@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import guards
 from support.oracle import ACTIVATIONS, HALVES, among_nans, assert_within, expect, expect_gated, layer, randn
-from support.packed import SCHEMES, expect_layer, packed_layer
+from support.packed import BEFORE_HOPPER, expect_layer, packed_layer
 
 import warpgemm as wg
 
@@ -49,11 +49,15 @@ def gated(dice, sizes, device):
     return y, expect_gated(*tensors, activation)
 
 
-def packed(dice, sizes, device):
+def packed(dice, sizes, device, schemes=BEFORE_HOPPER):
     x, _, *addends = layer(*sizes, device, dice.choice(HALVES))
-    own = packed_layer(dice.choice(SCHEMES), *sizes[1:], device, x.dtype, group_size=dice.choice([32, 64, 128]))
+    own = packed_layer(dice.choice(schemes), *sizes[1:], device, x.dtype, group_size=dice.choice([32, 64, 128]))
     options = epilogue(dice, *addends)
     return wg.linear(laid_out(dice, x), own.weight, **options), expect_layer(own, x, **options)
+
+
+def block_scaled(dice, sizes, device):
+    return packed(dice, sizes, device, ["fp8_block"])
 
 
 @torch.no_grad()
@@ -62,10 +66,10 @@ def check(seed, device, largest):
     torch.manual_seed(seed)
     rows = (dice.randint(2, 3),) * (dice.random() < 0.2) + (size(dice, largest),)
     sizes = rows, size(dice, largest), size(dice, largest)
-    kind = dice.choice([dense, dense, gated, packed, packed])
+    kind = dice.choice([dense, dense, gated, packed, packed] * 3 + [block_scaled])
     is_older = dice.random() < 0.25 and device == "cuda" and torch.cuda.get_device_capability() > (8, 9)
     try:
-        with wg.use_arch(wg.Arch.Sm89) if is_older else contextlib.nullcontext():
+        with wg.use_arch(wg.Arch.Sm89) if is_older and kind is not block_scaled else contextlib.nullcontext():
             assert_within(*kind(dice, sizes, device))
         assert device == "cpu" or guards.take_damage() == 0, "a write outside a tensor"
     except AssertionError as error:

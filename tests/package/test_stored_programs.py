@@ -41,6 +41,17 @@ def test_a_program_of_format_1_gives_the_results_that_it_gave(device, layer, for
     torch.testing.assert_close(module(stored["x"]), stored[layer], rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("form", ["public", "decomposed"])
+def test_a_program_of_quantized_blocks_gives_the_results_that_it_gave(device, form):
+    """It has the schemes of format 2, an order of columns, and the steps that quantized layers share."""
+    program = torch.export.load(STORED / "programs_v1" / f"quantized_blocks.{form}.pt2")
+    ops = "_packed_stack _gate _permute" if form == "decomposed" else "_packed_linears _packed_down _permute"
+    assert all(f"warpgemm.{op}." in str(program.graph) for op in ops.split())
+    stored = safetensors.torch.load_file(STORED / "packed_v2.safetensors", device=device)
+    y = torch.export.passes.move_to_device_pass(program, device).module()(stored["x"])
+    torch.testing.assert_close(y, stored["quantized_blocks"], rtol=0.01, atol=0.01)
+
+
 def test_a_later_format_still_accepts_every_earlier_one(monkeypatch):
     monkeypatch.setattr(weight, "FORMAT_VERSION", 3)
     monkeypatch.setattr(_converted, "_PICKLE_VERSION", 3)

@@ -21,7 +21,7 @@ from support.oracle import (
     restrided,
     vendor_products,
 )
-from support.packed import SCHEMES, exact_weight, expect_layer, packed_layer
+from support.packed import GROUPED, SCHEMES, exact_weight, expect_layer, in_random_order, packed_layer
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -145,7 +145,7 @@ def test_the_ops_keep_pytorchs_contract(device, scheme):
     layer, x = packed_layer(scheme, 24, 40, device), among_nans(randn(5, 40, device=device), transposed=True)
     weight, ops = layer.weight, torch.ops.warpgemm
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    checks += ["test_schema"] * (scheme != "fp8")  # which does arithmetic on every tensor that it sees
+    checks += ["test_schema"] * ("fp8" not in scheme)  # which does arithmetic on every tensor that it sees
     tensors = (x.requires_grad_(), weight.values, weight.metadata, layer.bias, None)
     torch.library.opcheck(ops._packed_linear.default, (*tensors, *weight._arguments(), "gelu"), test_utils=checks)
     if scheme == "int8":
@@ -162,8 +162,8 @@ def test_the_ops_keep_pytorchs_contract(device, scheme):
 @each_scheme
 def test_the_private_op_refuses_each_wrong_argument_and_keeps_its_tensors(device, scheme):
     weight, x = packed_layer(scheme, 24, 40, device).weight, randn(5, 40, device=device)
-    values = weight.values.view(torch.float8_e4m3fn) if scheme == "fp8" else weight.values.detach()
-    metadata = weight.metadata if weight._group else weight.metadata.view(torch.float32)
+    values = weight.values.view(torch.float8_e4m3fn) if "fp8" in scheme else weight.values.detach()
+    metadata = weight.metadata if scheme in ("sparse", *GROUPED) else weight.metadata.view(torch.float32)
     right = [x, values, metadata, *weight._arguments()[1:], None, None, None, None, 0, 15, False, -1]
     wrong = [x.int(), values[:, 1:], metadata[..., 1:], 9, 7, x[:, :1].float(), x, x, x, 99, 4, None, 3]
     torch.ops.warpgemm._packed(*right)
@@ -208,7 +208,7 @@ def test_a_cuda_graph_sees_new_inputs_and_weights():
     model, other, x = every_scheme("cuda"), every_scheme("cuda"), randn(9, 80, device="cuda")
     with torch.no_grad(), profiled() as events:
         model(x)
-    assert len(gpu_kernels(events)) == 5 + 2  # each activation is fused; two inputs are quantized
+    assert len(gpu_kernels(events)) == 7 + 3  # each activation is fused; three inputs are quantized
     with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = model(x)
     model.load_state_dict(other.state_dict())
@@ -255,17 +255,19 @@ def test_safetensors_load_into_a_layer_from_the_meta_device(device, scheme, assi
 
 def damaged(metadata):
     metadata = metadata.clone()
-    metadata[(0, 5) if metadata.dim() > 1 else 5] = 0 if metadata.dtype == torch.uint8 else 0x7FC00000
+    metadata[0 if metadata.numel() == 1 else (0, 5) if metadata.dim() > 1 else 5] = (
+        0 if metadata.dtype == torch.uint8 else 0x7FC00000
+    )
     return metadata
 
 
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("format", lambda tensor: tensor + 1, "format version 2, but this release reads only 1 to 1"),
-        ("format", lambda tensor: tensor - torch.tensor([0, 0, 0, 1, 0]), r"stored as \w+ of \[9, 69\]"),
+        ("format", lambda tensor: tensor * 0 + 3, "format version 3, but this release reads only 1 to 2"),
+        ("format", lambda tensor: tensor - (torch.arange(len(tensor)) == 3).long(), r"stored as \w+ of \[9, 69\]"),
         ("format", lambda tensor: None, "its weight_format is missing"),
-        ("metadata", damaged, "metadata is damaged at row 5"),
+        ("metadata", damaged, "metadata is damaged at row {row}"),
         ("metadata", lambda tensor: tensor.half(), "its weight_metadata is torch.float16"),
         ("values", lambda tensor: tensor[1:], r"its weight_values is \S+ \[8, "),
     ],
@@ -274,6 +276,7 @@ def damaged(metadata):
 def test_damage_is_named_and_nothing_of_the_layer_is_loaded(scheme, name, change, message):
     model, state = nn.Sequential(blank(scheme, 9, 70)), nn.Sequential(packed_layer(scheme, 9, 70, "cpu")).state_dict()
     state[f"0.weight_{name}"] = change(state[f"0.weight_{name}"])
+    message = message.format(row=0 if scheme == "fp8_block" else 5)
     with pytest.raises(RuntimeError, match=rf"0\.weight was not loaded: .*{message}"):
         model.load_state_dict(state, strict=False)
     assert not model(torch.ones(70)).any()
@@ -283,11 +286,36 @@ def test_damage_is_named_and_nothing_of_the_layer_is_loaded(scheme, name, change
 def test_a_damaged_pickle_is_refused(scheme):
     layer = packed_layer(scheme, 9, 70, "cpu")
     layer.weight_metadata = damaged(layer.weight_metadata)
-    with pytest.raises(ValueError, match="metadata is damaged at row 5"):
+    with pytest.raises(ValueError, match=f"metadata is damaged at row {0 if scheme == 'fp8_block' else 5}"):
         pickle.loads(pickle.dumps(layer))
 
 
-@each_scheme
+def test_a_damaged_or_missing_order_is_refused():
+    state, layer = in_random_order(packed_layer("int4_weight", 9, 70, "cpu")).state_dict(), blank("int4_weight", 9, 70)
+    for order, message in [
+        (None, "is missing"),
+        (state["weight_order"].clamp(min=1), "does not name each column once"),
+    ]:
+        with pytest.raises(RuntimeError, match=f"its weight_order {message}"):
+            layer.load_state_dict({**state, "weight_order": order}, strict=False)
+        assert layer.weight._order is None
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme"), [("blocks", "fp8_block"), ("groups", "int8_grouped_weight"), ("ordered", "int4_weight")]
+)
+def test_files_of_format_2_open(device, name, scheme):
+    stored = safetensors.torch.load_file(STORED / "packed_v2.safetensors", device=device)
+    layer = blank(scheme, 5, 150, device=device)
+    keys = [key for key in stored if key.startswith((f"{name}.weight", f"{name}.bias"))]
+    layer.load_state_dict({key.removeprefix(f"{name}."): stored[key] for key in keys})
+    for one in (layer, torch.load(STORED / "packed_v2.pt", map_location=device, weights_only=False)[name]):
+        assert one.weight_format[0] == 2
+        assert torch.equal(dense_of(one), stored[f"{name}.dense"])
+        torch.testing.assert_close(one(stored["x"]), stored[f"{name}.y"], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES[:5])
 def test_files_of_format_1_open(device, scheme):
     """They are never made anew: a later release reads them as they are."""
     stored = safetensors.torch.load_file(STORED / "packed_v1.safetensors", device=device)
@@ -314,6 +342,7 @@ def test_a_dense_checkpoint_is_not_dropped_in_silence(scheme):
         lambda layer: setattr(layer.weight, "data", torch.ones(8, 8)),
         lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(8, 8))),
         lambda layer: layer.weight.size(),
+        lambda layer: layer.weight @ torch.ones(8),
         lambda layer: torch.matmul(torch.ones(8), layer.weight),
         lambda layer: F.linear(layer.weight, torch.ones(8, 8)),
     ],

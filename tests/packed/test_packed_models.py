@@ -41,8 +41,9 @@ def test_a_model_is_packed_fused_and_reverted(device, family, count, scheme):
     report = wg.report(model)
     assert ("2:4 sparse" if scheme == "sparse" else f"quantized to {scheme}") in report
     assert f" {count + report.count('nothing to fuse; dense')} converted" in report
+    of_inputs = {"fp8": 0.15, "fp8_block": 0.15, "int8": 0.04}
     y, noise = forward(model, x), 0.005 if device == "cuda" else 1e-5
-    assert relative_error(y, forward(original, x)) < {"sparse": noise, "fp8": 0.15, "int4_weight": 0.3}.get(
+    assert relative_error(y, forward(original, x)) < {**of_inputs, "sparse": noise, "int4_weight": 0.3}.get(
         scheme, 0.04
     )
     assert relative_error(forward(copy.deepcopy(wg.convert(model, **packing(scheme))), x), y) < noise
@@ -50,7 +51,7 @@ def test_a_model_is_packed_fused_and_reverted(device, family, count, scheme):
     wg.revert(model)
     assert [type(module) for module in model.modules()] == [type(module) for module in original.modules()]
     assert list(model.state_dict()) == list(original.state_dict())
-    assert relative_error(forward(model, x), y) < {"fp8": 0.15, "int8": 0.04}.get(scheme, noise)
+    assert relative_error(forward(model, x), y) < of_inputs.get(scheme, noise)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -104,11 +105,11 @@ def test_lora_trains_through_frozen_packed_layers(device, scheme, converts_first
     options = {"force": True, **packing(scheme)}
     ours = adapt(wg.convert(model, **options)) if converts_first else wg.convert(adapt(model), **options)
     assert len(packed_layers(ours)) == 15
-    if scheme in ("fp8", "int8"):
+    if scheme in ("fp8", "fp8_block", "int8"):
         results, expected = step(ours, x), step(dense, x)
         assert results.keys() == expected.keys()
         errors = [relative_error(results[name], want) for name, want in expected.items()]  # of rounding the inputs
-        assert statistics.median(errors) < (0.25 if scheme == "fp8" else 0.06)
+        assert statistics.median(errors) < (0.25 if "fp8" in scheme else 0.06)
     else:
         assert_same_step(step(ours, x), step(dense, x), 1e-4)
     with pytest.raises(AttributeError, match=r"warpgemm\.revert makes its layer dense"):

@@ -116,7 +116,7 @@ def test_loading_between_forward_and_backward_is_noticed(scheme):
         y.sum().backward()
 
 
-def load_as_the_docs_say(folder, **options):
+def load_by_hand(folder, **options):
     with accelerate.init_empty_weights():
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     model.tie_weights()
@@ -127,13 +127,11 @@ def load_as_the_docs_say(folder, **options):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_from_pretrained_refuses_a_packed_model_that_the_documented_way_loads(tmp_path, name):
+def test_a_saved_model_also_loads_into_one_that_was_built_from_its_config(tmp_path, name):
     model = pretrained(transformers.AutoModelForCausalLM, name) if "/" in name else build(name)[0]
     x = torch.randint(3, 200, (2, 8))
     wg.convert(model, quantize="int8_weight").save_pretrained(tmp_path / "packed")
-    with pytest.raises(ValueError, match="quantized layers of warpgemm"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "packed")
-    assert torch.equal(forward(load_as_the_docs_say(tmp_path / "packed", quantize="int8_weight"), x), forward(model, x))
+    assert torch.equal(forward(load_by_hand(tmp_path / "packed", quantize="int8_weight"), x), forward(model, x))
 
     wg.revert(model).save_pretrained(tmp_path / "dense")
     dense = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense")

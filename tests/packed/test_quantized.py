@@ -119,8 +119,10 @@ def test_scaled_linear_passes_gradients_to_its_scales_and_addends(device):
         ("fp8", 128, 0.03, 8.04),
         ("int8", 128, 0.01, 8.04),
         ("int8_weight", 128, 0.01, 8.04),
-        ("int4_weight", 128, 0.11, 4.25),
-        ("int4_weight", 32, 0.085, 5),
+        ("fp8_block", 128, 0.03, 8.003),
+        ("int8_grouped_weight", 64, 0.007, 8.5),
+        ("int4_weight", 128, 0.098, 4.25),  # where each group's range, cut into 15 steps, gives 0.101
+        ("int4_weight", 32, 0.078, 5),  # and 0.081
     ],
 )
 def test_a_scheme_has_its_error_and_its_size_on_every_device(device, scheme, group, error, size):
@@ -130,8 +132,11 @@ def test_a_scheme_has_its_error_and_its_size_on_every_device(device, scheme, gro
     assert error / 2 < relative_error(ours.dequantize(), dense.weight) < error
     assert size - 0.01 < ours.weight.nbytes * 8 / dense.weight.numel() <= size
     on_cpu = wg.QuantizedLinear.from_linear(dense.cpu(), scheme, group_size=group)
-    torch.testing.assert_close(ours.state_dict(), on_cpu.state_dict(), rtol=0, atol=0, check_device=False)
-    assert torch.equal(ours.dequantize().cpu(), on_cpu.dequantize())
+    if scheme == "int4_weight":  # whose search adds floats, so a near tie may fall either way
+        assert (ours.dequantize().cpu() != on_cpu.dequantize()).float().mean() < 0.01
+    else:
+        torch.testing.assert_close(ours.state_dict(), on_cpu.state_dict(), rtol=0, atol=0, check_device=False)
+        assert torch.equal(ours.dequantize().cpu(), on_cpu.dequantize())
 
 
 @pytest.mark.parametrize("group", [32, 64, 128])

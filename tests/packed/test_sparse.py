@@ -121,8 +121,8 @@ def test_a_weight_survives_copies_moves_and_files(device):
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     for other in (copy.deepcopy(packed), pickle.loads(pickle.dumps(packed)), loaded, packed.to("cpu", torch.float32)):
         assert torch.equal(wg.decompress(other).to(weight), weight)
-    with pytest.raises(ValueError, match="format version 2, but this release reads only 1"):
-        loaded.__setstate__((2, "anything"))
+    with pytest.raises(ValueError, match="format version 9, but this release reads only 1"):
+        loaded.__setstate__((9, "anything"))
 
 
 def test_a_weight_may_be_an_argument_of_compiled_and_exported_code(device):

@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 from support.blocks import GATED_MLP, MLP
-from support.packed import SCHEMES, packed_layer
+from support.packed import BEFORE_HOPPER, SCHEMES, packed_layer
 from triton.language.extra.cuda import gdc_launch_dependents, globaltimer
 
 import warpgemm as wg
@@ -60,9 +60,10 @@ def test_backward(size):
     )
 
 
-@pytest.mark.parametrize("arch", [wg.Arch.Sm90, wg.Arch.Sm89])
 @pytest.mark.parametrize("rows", [1, 512])
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("scheme", "arch"), [*((each, wg.Arch.Sm90) for each in SCHEMES), *((each, wg.Arch.Sm89) for each in BEFORE_HOPPER)]
+)
 def test_packed_weights(scheme, rows, arch):
     layer, x = packed_layer(scheme, 1024, 1024, "cuda").requires_grad_(False), torch.randn(rows, 1024).cuda().bfloat16()
     with wg.use_arch(arch):

@@ -65,6 +65,22 @@ def experts_arguments(name, x, y, weight, down, bias):
     }
 
 
+def quantized_block_arguments(name, x, y):
+    """For the steps that quantized layers share."""
+    weight = packed_layer("int4_weight", 128, DEPTH, x.device).weight
+    tensors = {"values": weight.values, "metadata": weight.metadata}
+    known = {"scheme": weight._arguments()[1], "group": weight._group, "in_blocks": False, "may_be_views": True}
+    return {
+        "_gate": {"gate": y, "up": y},
+        "_permute": {"order": torch.randperm(DEPTH, device=x.device).int()[None]},
+        "_quantizing_norm": {"dtype": 1, "in_blocks": False},
+        "_packed_stack": known
+        | {f"{nth}_{key}": tensors[key] for nth in ("first", "second", "third") for key in tensors},
+        "_packed_linears": known | {"biases": [None] * 2} | {key: [tensor] * 2 for key, tensor in tensors.items()},
+        "_packed_down": {"gate": x, "up": x},
+    }.get(name, {})
+
+
 def right_arguments(name, device):
     """Every tensor is present, and every dimension is tied to another argument's, unless the op has one tensor."""
     x, y, weight, down, bias = (
@@ -86,7 +102,13 @@ def right_arguments(name, device):
         **{"ignore_index": -100, "scale": 1.0, "softcap": 30.0, "label_smoothing": 0.0, "z_loss": 0.0},
         **{"alpha": 1, "beta": 1, "a_scale": None, **packed},
     }
-    if name.startswith("_") and name not in ("_activate", "_packed_linear", "_packed_experts"):
+    if name.startswith("_") and name not in (
+        "_activate",
+        "_packed_linear",
+        "_packed_linears",
+        "_packed_down",
+        "_packed_experts",
+    ):
         known |= {"activation": 1, "op_class": -1, "arch": -1, "batch_invariant": False}
         known |= dict.fromkeys(["dtype", "out_dtype"], DTYPE_CODES[torch.bfloat16])
     else:
@@ -107,6 +129,7 @@ def right_arguments(name, device):
         },
     }.get(name, {})
     known |= layer_arguments(name, x, weight, bias)
+    known |= quantized_block_arguments(name, x, y)
     if re.search("grouped|moe|experts", name):
         known |= experts_arguments(name, x, y, weight, down, bias)
     return {argument.name: known.get(argument.name, argument.default_value) for argument in OPS[name].arguments}

@@ -88,23 +88,24 @@ def check_moe(tensors, index, **options):
     assert_same_function(_as_tuple(our_moe), _as_tuple(moe), tensors, roundings=8, expert_index=index, **options)
 
 
-def packed_moe(tensors, index, scheme, group_size=64):
+def packed_moe(tensors, index, scheme, group_size=64, is_ordered=False):
     """Our result, and the exact one of the unpacked weights."""
     group = quantization.group_of(scheme, group_size, "test")
     dense = tensors["gate_weight"], tensors["down_weight"]
     first, down = (quantization.quantized(weight.flatten(0, 1), scheme, group, "test") for weight in dense)
     x, weights, experts = tensors["x"], tensors["expert_weight"], len(dense[0])
     codes = (experts, *first._arguments()[1:], "silu")
-    ours = torch.ops.warpgemm._packed_experts(
-        x, index, weights, *first._typed_tensors(), *down._typed_tensors(), *codes
-    )
+    for packed in (first, down) if is_ordered else ():
+        packed._order = torch.rand(experts, packed.shape[1], device=x.device).argsort().int()
+    orders = {"first_order": first._order, "down_order": down._order}
+    ours = torch.ops.warpgemm._packed_experts(x, index, weights, *first._tensors(), *down._tensors(), *codes, **orders)
     unpacked = [packed._dense().double().view_as(weight) for packed, weight in zip((first, down), dense, strict=True)]
     return ours, moe(x.double(), index, weights.double(), unpacked[0], None, unpacked[1])
 
 
-def check_packed_moe(tensors, index, scheme):
-    ours, exact = packed_moe(tensors, index, scheme)
-    if scheme == "fp8":  # whose inputs have three bits
+def check_packed_moe(tensors, index, scheme, **options):
+    ours, exact = packed_moe(tensors, index, scheme, **options)
+    if not scheme.endswith("_weight"):  # fp8's inputs have three bits
         errors, norms = (ours.double() - exact).norm(dim=1), exact.norm(dim=1)
         assert errors.norm() <= 0.07 * norms.norm()
         assert (errors <= 0.15 * norms).all()
@@ -118,8 +119,9 @@ def check_kernel(index):
     dtype = DTYPES[kernel.results]
     with forced(index):
         if kernel.packing != "dense" or kernel.epilogue == "row_scaled":
-            tensors, choices = moe_tensors(350, 3, 5, 640, 336, "cuda", dtype, is_joined=True)
-            check_packed_moe(tensors, choices, "fp8" if kernel.packing == "dense" else "int4_weight")
+            tensors, choices = moe_tensors(350, 3, 5, 640, 320, "cuda", dtype, is_joined=True)
+            of_rows = "int8" if kernel.dtype == "int8" else "fp8"
+            check_packed_moe(tensors, choices, of_rows if kernel.packing == "dense" else kernel.packing)
         elif kernel.epilogue == "linear":
             tensors = grouped_tensors(sum(SIZES) + 21, len(SIZES), 568, 1032, "cuda", dtype)
             tensors["x"] = among_nans(tensors["x"])

@@ -5,11 +5,11 @@ import torch
 import warpgemm as wg
 from support.kernel_runner import ACTIVATION_CODES, DTYPE_CODES, DTYPES, expecting, forced, kind_of, refuses
 from support.oracle import among_nans, assert_within, randn
-from support.packed import exact_weight, expect_scaled, packed_layer
+from support.packed import exact_weight, expect_scaled, packed_layer, quantized_in_blocks
 from warpgemm import _C
 from warpgemm._packed.weight import SCHEMES
 
-KINDS = ("sparse", "int8_weight", "int4_weight", "row_scaled")
+KINDS = ("sparse", "int8_weight", "int4_weight", "row_scaled", "fp8_block", "int8_grouped_weight")
 NARROW = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "int8": torch.int8}
 
 
@@ -29,16 +29,24 @@ class Product:
         self.index, self.kernel = index, _C._kernels()[index]
         self.dtype, is_scaled = DTYPES[self.kernel.results], kind_of(self.kernel) == "row_scaled"
         self.scheme = kind_of(self.kernel) if not is_scaled else "int8" if self.kernel.dtype == "int8" else "fp8"
+        self.is_fp8 = self.scheme.startswith("fp8")
         layer = packed_layer(self.scheme, n, k, "cuda", self.dtype, group_size=group)
+        if self.scheme == "int8_grouped_weight":  # rounding leaves every zero point at 0
+            layer.weight_metadata |= torch.randint_like(layer.weight_metadata, -40, 40) & 255
+        elif self.scheme == "fp8_block":  # and gives every block much the same scale
+            layer.weight_metadata += torch.randint_like(layer.weight_metadata, -2, 2) << 23
         self.x, self.x_scale = self.values(*m if isinstance(m, tuple) else (m,), k), None
         self.exact = self.x.double(), exact_weight(layer)
         if is_scaled:
             self.x, self.x_scale = wg.quantize_rows(self.x * self.x[..., :1].float().exp(), NARROW[self.kernel.dtype])
             self.exact = self.x.double() * self.x_scale, self.exact[1]
+        elif self.scheme == "fp8_block":
+            self.x, self.x_scale, exact = quantized_in_blocks(self.x * self.x[..., :1].float().exp())
+            self.exact = exact, self.exact[1]
         values, metadata, self.group = layer.weight_values.detach(), layer.weight_metadata, layer.weight._group
-        values = values.view(torch.float8_e4m3fn) if self.scheme == "fp8" else values
+        values = values.view(torch.float8_e4m3fn) if self.is_fp8 else values
         self.x, self.weight = framed(self.x, **layout), framed(values, **layout)
-        self.metadata = metadata if self.group else among_nans(metadata.view(torch.float32))
+        self.metadata = metadata if self.group and not self.is_fp8 else among_nans(metadata.view(torch.float32))
 
     def values(self, *shape, dtype=None):
         return randn(*shape, device="cuda", dtype=dtype or self.dtype)
@@ -55,7 +63,7 @@ class Product:
         if is_refused:
             return
         assert y.dtype == (out_dtype or self.dtype)
-        assert_within(y, expect_scaled(*self.exact, self.scheme == "fp8", **epilogue))
+        assert_within(y, expect_scaled(*self.exact, self.is_fp8, **epilogue))
         if saves:
             before = {**epilogue, "activation": None, "residual": None}
-            assert_within(saved, expect_scaled(*self.exact, self.scheme == "fp8", **before))
+            assert_within(saved, expect_scaled(*self.exact, self.is_fp8, **before))

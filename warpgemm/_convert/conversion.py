@@ -16,19 +16,19 @@ from warpgemm._convert.coverage import is_converted
 from warpgemm._convert.fusion.methods import Method
 from warpgemm._convert.fusion.programs import fused_methods
 from warpgemm._convert.packing import (
+    Packing,
     orient_adapter,
     pack,
     pack_experts,
     packed_experts,
     packed_weights,
-    packer_for,
     unpack,
     unpack_experts,
 )
 from warpgemm._convert.subclasses import original_class, without
 from warpgemm._convert.wrappers import autocasts_of, execution_device, set_class
 from warpgemm._converted import block_class, conv1d_class, experts_class, language_model_class, methods_of
-from warpgemm._experts.modules import is_experts
+from warpgemm._experts.modules import is_experts, is_packed
 from warpgemm._linear.layers import base_of, is_conv1d
 from warpgemm._linear.modules import FusedLinear, Linear
 from warpgemm._loss import models
@@ -43,6 +43,24 @@ def check_model(model: object, function: str) -> None:
     """Raises unless it is a module."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"warpgemm.{function}: model must be an nn.Module, not {type(model).__name__}")
+
+
+def check_filter(filter: object, function: str) -> None:
+    """Raises unless it is None or a function."""
+    if filter is not None and not callable(filter):
+        raise TypeError(
+            f"warpgemm.{function}: filter must be a function of (module, name), not {type(filter).__name__}"
+        )
+
+
+def accepts(filter: Filter | None, module: nn.Module, name: str) -> bool:
+    """A filter that was written for layers alone, and reads `in_features` or the like, refuses any other module."""
+    try:
+        return filter is None or bool(filter(module, name))
+    except AttributeError:
+        if isinstance(module, nn.Linear) or is_conv1d(module):
+            raise
+        return False
 
 
 def is_converted_linear(module: nn.Module) -> bool:
@@ -61,20 +79,14 @@ def _new_classes(model: nn.Module, filter: Filter | None, force: bool) -> dict[n
 
     def is_chosen(module: nn.Module) -> bool:
         if module not in answers:
-            answers[module] = filter is None or bool(filter(module, names[module]))
+            answers[module] = accepts(filter, module, names[module])
         return answers[module]
-
-    def is_chosen_beside_layers(module: nn.Module) -> bool:
-        try:
-            return is_chosen(module)
-        except AttributeError:  # the filter was written for layers alone, and reads `in_features` or the like
-            return False
 
     def chosen_methods(module: nn.Module) -> tuple[Method, ...]:
         """Without the norms that the filter refuses."""
         methods = fused_methods(module, force)[0]
         norms = sorted({path for method in methods for program in method.programs for path in program.norms})
-        left = frozenset(path for path in norms if not is_chosen_beside_layers(module.get_submodule(".".join(path))))
+        left = frozenset(path for path in norms if not is_chosen(module.get_submodule(".".join(path))))
         return fused_methods(module, force, left)[0] if left else methods
 
     classes: dict[nn.Module, type] = {}
@@ -88,12 +100,12 @@ def _new_classes(model: nn.Module, filter: Filter | None, force: bool) -> dict[n
             if is_chosen(module):
                 classes[module] = conv1d_class(original_class(module), force)
         elif is_experts(module):
-            if is_chosen_beside_layers(module):
+            if is_packed(module) or is_chosen(module):  # the original cannot run on packed weights
                 classes[module] = experts_class(module, force)
         elif methods := chosen_methods(module):
             paths = sorted({path for method in methods for program in method.programs for path in program.members()})
             members = [base_of(module.get_submodule(".".join(path))) for path in paths]
-            if all(map(is_chosen, members)) if members else is_chosen_beside_layers(module):
+            if all(map(is_chosen, members)) if members else is_chosen(module):
                 classes[module] = block_class(methods)
         elif methods_of(module) and is_chosen(module):
             classes[module] = original_class(module)  # it has changed since, and fuses nothing any more
@@ -117,6 +129,8 @@ def _why_nothing_changes(model: nn.Module, layers: list[nn.Module], force: bool)
     ours = [module for module in model.modules() if isinstance(module, (Linear, FusedLinear, PackedLinear))]
     if not layers:
         return None if ours else "the model has no plain nn.Linear or Conv1D that the filter accepts"
+    if any(isinstance(module, PackedLinear) for module in ours):
+        return None
     if force or autocasts_of(model) or all(layer in ours or is_converted(layer) for layer in layers):
         return None
     weights = [(layer, weight) for layer in layers if (weight := layer._parameters.get("weight")) is not None]
@@ -161,13 +175,13 @@ def convert(
         fuse_loss: When one of transformers' language models gets `labels`, computes its loss without the logits. Those
             in its output are then computed when they are first read. The filter and `force` do not apply to this.
         quantize: Makes each chosen layer a `QuantizedLinear` of this scheme. Tied weights and adapters stay dense.
+            With "int4_weight", the output layer of one of transformers' language models gets "int8_weight".
         sparse: Makes each a `SparseLinear`, and raises if its weight is not already 2:4 sparse.
-        group_size: For "int4_weight", the columns that share a scale and a zero point.
+        group_size: For "int4_weight" and "int8_grouped_weight", the columns that share a scale and a zero point.
     """
     check_model(model, "convert")
-    if filter is not None and not callable(filter):
-        raise TypeError(f"warpgemm.convert: filter must be a function of (module, name), not {type(filter).__name__}")
-    packer = packer_for(quantize, sparse, group_size)
+    check_filter(filter, "convert")
+    packing = Packing.asked_by(quantize, sparse, group_size, "convert")
     classes = _new_classes(model, filter, bool(force))
     language_models = _language_models(model, bool(fuse_loss))
     for module in language_models:
@@ -176,8 +190,8 @@ def convert(
         methods = getattr(classes.get(module, type(module)), "_warpgemm_methods", ())
         classes[module] = language_model_class(original_class(module), bool(force), methods)
     layers = [module for module, kind in classes.items() if kind is Linear or is_conv1d(module)]
-    weights = packed_weights(model, layers, packer) if packer else {}
-    experts = packed_experts(model, [one for one in classes if is_experts(one)], packer, quantize) if packer else {}
+    weights = packed_weights(model, layers, packing) if packing else {}
+    experts = packed_experts(model, [one for one in classes if is_experts(one)], packing) if packing else {}
     has_only_blocks = bool(classes) and not layers
     if not (weights or experts or fuse_loss or has_only_blocks) and (
         reason := _why_nothing_changes(model, layers, bool(force))
@@ -186,7 +200,7 @@ def convert(
     has_16_bits = bool(weights) and any(parameter.itemsize == 2 for parameter in model.parameters())
     for module, kind in classes.items():
         if module in weights:
-            pack(module, weights[module], has_16_bits)
+            pack(module, weights[module], has_16_bits, packing)
         elif type(module) is not Linear or is_converted_linear(module):  # one that was built so has no `force`
             set_class(module, kind)
             if kind is Linear:

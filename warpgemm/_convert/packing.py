@@ -2,7 +2,8 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,24 +12,48 @@ from torch import Tensor, nn
 from warpgemm._convert.subclasses import original_class, without
 from warpgemm._convert.wrappers import calls_its_classes_forward, set_class
 from warpgemm._experts import modules as experts
-from warpgemm._linear.layers import is_conv1d, weight_of
+from warpgemm._linear.layers import base_of, is_conv1d, weight_of
 from warpgemm._packed import quantization, sparsity
 from warpgemm._packed.modules import PackedLinear, QuantizedLinear, SparseLinear
 from warpgemm._packed.weight import PackedWeight
 
-Packer = Callable[[Tensor], PackedWeight]
 
+@dataclass(frozen=True)
+class Packing:
+    """What is to be done to each weight."""
 
-def packer_for(quantize: object, sparse: object, group_size: object) -> Packer | None:
-    """What `convert`'s arguments ask to be done to each weight."""
-    if not isinstance(sparse, bool):
-        raise TypeError(f"warpgemm.convert: sparse must be True or False, not {sparse!r}")
-    if quantize is None:
-        return sparsity.compress if sparse else None
-    if sparse:
-        raise ValueError("warpgemm.convert: a layer is sparse or quantized, not both; pass one of sparse and quantize")
-    group = quantization.group_of(quantize, group_size, "convert")
-    return lambda weight: quantization.quantized(weight, str(quantize), group, "convert")
+    scheme: str
+    group: int = 0
+
+    @classmethod
+    def asked_by(cls, quantize: object, sparse: object, group_size: object, function: str) -> "Packing | None":
+        """From the arguments of `convert`."""
+        if not isinstance(sparse, bool):
+            raise TypeError(f"warpgemm.{function}: sparse must be True or False, not {sparse!r}")
+        if quantize is None:
+            return cls("sparse") if sparse else None
+        if sparse:
+            raise ValueError(
+                f"warpgemm.{function}: a layer is sparse or quantized, not both; pass one of sparse and quantize"
+            )
+        return cls(str(quantize), quantization.group_of(quantize, group_size, function))
+
+    def of_layer(self, model: nn.Module, layer: nn.Module) -> "Packing":
+        """Every error of a language model's output layer reaches the logits, so four bits are too few for it."""
+        output = getattr(model, "get_output_embeddings", None) if self.scheme == "int4_weight" else None
+        return Packing("int8_weight") if output is not None and base_of(output()) is layer else self
+
+    def pack(self, weight: Tensor) -> PackedWeight:
+        """Of a matrix."""
+        if self.scheme == "sparse":
+            return sparsity.compress(weight)
+        return quantization.quantized(weight, self.scheme, self.group, "convert")
+
+    def pack_experts(self, weights: Tensor) -> PackedWeight:
+        """Each expert is quantized by itself, since the rounding looks at whole columns."""
+        if weights.is_meta or self.scheme != "int4_weight":
+            return self.pack(weights.flatten(0, 1))
+        return quantization.stacked([self.pack(weight) for weight in weights])
 
 
 def reasons_to_stay_dense(model: nn.Module) -> dict[nn.Module, str]:
@@ -66,7 +91,7 @@ def _naming(name: str) -> Iterator[None]:
 # Packing and unpacking leave inference mode, whose tensors could never be trained through, or loaded into.
 @torch.inference_mode(False)
 @torch.no_grad()
-def packed_weights(model: nn.Module, layers: Iterable[nn.Module], packer: Packer) -> dict[nn.Module, PackedWeight]:
+def packed_weights(model: nn.Module, layers: Iterable[nn.Module], packing: Packing) -> dict[nn.Module, PackedWeight]:
     """Changes nothing, and raises for the first layer that cannot be packed."""
     names, stay = {module: name or "the model" for name, module in model.named_modules()}, reasons_to_stay_dense(model)
     weights = {}
@@ -75,18 +100,20 @@ def packed_weights(model: nn.Module, layers: Iterable[nn.Module], packer: Packer
             continue
         with _naming(names[layer]):
             _plain_weight(layer, "weight")
-            weights[layer] = packer(weight_of(layer))
+            weights[layer] = packing.of_layer(model, layer).pack(weight_of(layer))
     return weights
 
 
 @torch.inference_mode(False)
-def pack(layer: Any, weight: PackedWeight, is_in_16_bit_model: bool) -> None:  # noqa: ANN401
+def pack(layer: Any, weight: PackedWeight, is_in_16_bit_model: bool, asked: Packing | None) -> None:  # noqa: ANN401
     """The layer keeps its bias and hooks."""
     kind = original_class(layer) if vars(layer).pop("_only_where_level", None) is None else nn.Linear
     trains = layer._parameters.pop("weight").requires_grad
     set_class(layer, SparseLinear if weight._scheme == "sparse" else QuantizedLinear)
     layer._hold(weight, trains)
     vars(layer).update(_packed_from=(kind, trains), _widens=is_in_16_bit_model and weight.dtype == torch.float32)
+    if asked is not None and asked.scheme != weight._scheme:
+        layer._also_loads = asked.scheme, asked.group
 
 
 @torch.inference_mode(False)
@@ -102,6 +129,8 @@ def unpack(layer: Any) -> None:  # noqa: ANN401
     trains = layer.weight_values.requires_grad if own is SparseLinear else trains
     for name in ("weight_values", "weight_metadata", "weight_format", "_scheme", "_group", "_dtype", "_widens"):
         delattr(layer, name)
+    layer._buffers.pop("weight_order", None)
+    vars(layer).pop("_also_loads", None)
     set_class(layer, without(type(layer), own, kind))
     bias = layer._parameters.pop("bias")  # so that the state dict has its old order
     layer._parameters.update(
@@ -111,24 +140,24 @@ def unpack(layer: Any) -> None:  # noqa: ANN401
 
 def why_experts_stay_dense(module: nn.Module, scheme: object) -> str | None:
     """In a model whose layers get that scheme."""
-    if scheme not in experts.PACKED_SCHEMES:
-        return f"experts are packed only as {' or '.join(experts.PACKED_SCHEMES)}"
+    if scheme in (None, "sparse"):
+        return "experts cannot be sparse"
     return None if experts.has_usual_form(module) else "only plain gated experts without biases are packed"
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def packed_experts(
-    model: nn.Module, modules: Iterable[nn.Module], packer: Packer, scheme: object
+    model: nn.Module, modules: Iterable[nn.Module], packing: Packing
 ) -> dict[nn.Module, list[PackedWeight]]:
     """As `packed_weights`. Each weight becomes one matrix, with the rows of one expert after another."""
     names, weights = {module: name or "the model" for name, module in model.named_modules()}, {}
     for module in modules:
-        if experts.is_packed(module) or why_experts_stay_dense(module, scheme):
+        if experts.is_packed(module) or why_experts_stay_dense(module, packing.scheme):
             continue
         with _naming(names[module]):
             weights[module] = [
-                packer(_plain_weight(module, name).flatten(0, 1)) for name in experts.weight_names(module)
+                packing.pack_experts(_plain_weight(module, name)) for name in experts.weight_names(module)
             ]
     return weights
 

@@ -101,6 +101,12 @@ def _might_be_block(module: nn.Module) -> bool:
     return has_forward and not is_layer(module) and (is_called_norm or any(map(is_layer, module.children())))
 
 
+def _packing_of(layer: Any) -> str:
+    if layer._scheme == "sparse":
+        return "2:4 sparse"
+    return f"quantized to {layer._scheme}" + ("" if layer.weight._order is None else "; a pass reorders its input")
+
+
 class _Survey:
     """Visits a model from the outside in, in the precision and on the device in which each module will run."""
 
@@ -317,10 +323,7 @@ class _Survey:
             self._served.update(keys)
             self.devices.add(device.type)
             if is_packed:
-                status, detail = (
-                    _CONVERTED,
-                    "2:4 sparse" if layer._scheme == "sparse" else f"quantized to {layer._scheme}",
-                )
+                status, detail = _CONVERTED, _packing_of(layer)
             elif layer in self._in_fusion:
                 return
             elif isinstance(layer, FusedLinear):

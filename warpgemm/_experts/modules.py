@@ -28,7 +28,6 @@ from warpgemm._runtime.parity import costs_speed, product_dtype
 
 # ruff: noqa: ANN401 - modules of another library
 
-PACKED_SCHEMES = ("int4_weight", "fp8")
 _HOME = "transformers.integrations.moe"
 _DEFAULT_IMPLEMENTATIONS = (None, "eager", "grouped_mm", "batched_mm")
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
@@ -108,9 +107,10 @@ def _grouped(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
 
 def _packed(module: Any, x: Tensor, index: Tensor, weights: Tensor, activation: str) -> Tensor:
     first, down = module.gate_up_proj.weight, module.down_proj.weight
-    tensors = (x, index, weights, *first._typed_tensors(), *down._typed_tensors())
+    tensors = (x, index, weights, *first._tensors(), *down._tensors())
     form = (module._warpgemm_expert_count, *first._arguments()[1:], activation)
-    result: Tensor = _packed_experts(*tensors, *form, **modes.keywords)
+    orders = {"first_order": first._plain_order(), "down_order": down._plain_order()}
+    result: Tensor = _packed_experts(*tensors, *form, **modes.keywords, **orders)
     return result
 
 

@@ -11,6 +11,7 @@ from warpgemm._linear.functional import has_subclass
 from warpgemm._linear.layers import Operands, has_adapters, operands_of
 from warpgemm._lora import products as lora
 from warpgemm._lora.layers import adapted_layers
+from warpgemm._packed import fused
 from warpgemm._runtime import modes
 from warpgemm._runtime.parity import is_autocasting, product_dtype
 
@@ -146,7 +147,8 @@ class _InputLayers:
         self.features = [operands.weight.shape[0] for operands in self._bare]
         if cuts is not None:
             self.features = [cuts[0], cuts[1] - cuts[0], self.features[0] - cuts[1]]
-        self._are_dense = not any(map(has_adapters, layers)) and all(map(_is_dense_matrix, self._bare))
+        self._has_adapters = any(map(has_adapters, layers))
+        self._are_dense = not self._has_adapters and all(map(_is_dense_matrix, self._bare))
 
     def parameters(self) -> tuple[Tensor | None, ...] | None:
         """The three weights and then the biases, if that is all there is to the layers."""
@@ -158,9 +160,12 @@ class _InputLayers:
         weight, bias = self._bare[0].weight, self._bare[0].bias
         return *weight.split(self.features), *((None,) * 3 if bias is None else bias.split(self.features))
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, x: Tensor, may_be_views: bool) -> tuple[Tensor, ...]:
         """For layers that have adapters or packed weights."""
-        if not isinstance(self._layers[0], nn.Module):
+        weights, biases, _ = zip(*self._bare, strict=True)
+        if not self._has_adapters and fused.are_alike(weights):
+            products = tuple(fused.linears(x, weights, biases, may_be_views))
+        elif not isinstance(self._layers[0], nn.Module):
             products = tuple(operands.apply(x, None) for operands in self._bare)
         elif adapted := adapted_layers(self._layers, x):
             products = lora.linears(x, adapted)
@@ -178,7 +183,7 @@ def project(x: Any, layers: tuple[Any, ...]) -> tuple[Tensor, ...] | str:
         return "its input is not a plain tensor of real floats"
     three = _InputLayers(layers, None)
     parameters = three.parameters()
-    return three(x) if parameters is None else _qkv_linear(x, *parameters, **modes.keywords)
+    return three(x, may_be_views=False) if parameters is None else _qkv_linear(x, *parameters, **modes.keywords)
 
 
 def project_heads(
@@ -212,7 +217,7 @@ def project_heads(
         options = {"head_dim": head_dim, "eps": eps, "weight_offset": offset, "interleaved": interleaved}
         q, k, v = _qkv_linear(x, *parameters, *norm_weights, *tables, **options, **modes.keywords)
     else:
-        q, k, v = (product.unflatten(-1, (-1, head_dim)) for product in three(x))
+        q, k, v = (product.unflatten(-1, (-1, head_dim)) for product in three(x, may_be_views=True))
         if norm or rotary:
             q, k = _rotate_heads(q, k, *norm_weights, *tables, eps, offset, interleaved)
     results = [

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from warpgemm._linear.functional import has_subclass
+from warpgemm._packed.modules import QuantizedLinear
+from warpgemm._packed.weight import INPUT_FORMATS, attach_quantized
 from warpgemm._runtime.parity import is_autocasting, product_dtype
 
 # ruff: noqa: ANN401 - that code may pass anything
@@ -15,6 +17,7 @@ MOST_COLUMNS = 8192  # that the kernels take, in multiples of 8
 
 _add_rms_norm = torch.ops.warpgemm.add_rms_norm.default
 _add_layer_norm = torch.ops.warpgemm.add_layer_norm.default
+_quantizing_norm = torch.ops.warpgemm._quantizing_norm.default
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,29 @@ def _obstacle(formula: NormFormula, x: Tensor, weight: Any, bias: Any) -> str | 
     return "its input is transposed" if formula.keeps_layout and not _is_row_major(x) else None
 
 
+def _input_format(reader: QuantizedLinear, dtype: torch.dtype, *tensors: Any) -> tuple[int, bool] | None:
+    """In which the norm's kernel is to give its result too. A tracer or a gradient would not follow that."""
+    if reader._scheme not in INPUT_FORMATS or dtype != tensors[0].dtype or torch.compiler.is_compiling():
+        return None
+    needs_gradient = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in tensors)
+    return None if needs_gradient else INPUT_FORMATS[reader._scheme]
+
+
 def normalize(
-    formula: NormFormula, feeds_products: bool, may_change: bool, x: Any, residual: Any, weight: Any, bias: Any
+    formula: NormFormula,
+    feeds_products: bool,
+    may_change: bool,
+    x: Any,
+    residual: Any,
+    weight: Any,
+    bias: Any,
+    reader: Any,
 ) -> tuple[Tensor, Tensor] | str:
     """The norm of `x + residual`, and that sum; or why the original code must run.
 
     If only products read the norm, it is rounded at once to the dtype that autocast would give them. If later
     code may change `x` in place, as the original allows when it works on a wider copy, the kernel gets a copy too.
+    `reader` is the first layer to read the norm, if only fused steps do. The kernel quantizes the input for it.
     """
     if not is_ordinary(x) or not (residual is None or is_ordinary(residual)):
         return "its input is not a plain tensor"
@@ -91,6 +110,11 @@ def normalize(
         dtype = narrow
     if may_change and torch.is_grad_enabled() and (x.requires_grad or parameter.requires_grad):
         x = x if formula.keeps_input and not (autocasts and x.itemsize == 2) else x.clone()
+    if type(reader) is QuantizedLinear and (input_format := _input_format(reader, dtype, x, residual, weight, bias)):
+        constants = formula.eps, formula.weight_offset, formula.is_centered
+        y, total, *quantized = _quantizing_norm(x, residual, weight, bias, *constants, *input_format)
+        attach_quantized(y, input_format, *quantized)
+        return y, x if residual is None else total
     op, parameters = (_add_layer_norm, (weight, bias)) if formula.is_centered else (_add_rms_norm, (weight,))
     y, total = op(x, residual, *parameters, eps=formula.eps, weight_offset=formula.weight_offset, out_dtype=dtype)
     return y, total

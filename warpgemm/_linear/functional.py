@@ -189,7 +189,7 @@ def explain(
     activation = activation_name(activation, "linear")
     if isinstance(weight, PackedWeight):
         _check_packed_op_class(weight, op_class)
-        tensors = (x, weight.values, weight.metadata, bias, residual)
+        tensors = (weight._in_own_order(x), weight.values, weight.metadata, bias, residual)
         return native.explain_packed(*tensors, *weight._arguments(), activation, out_dtype)
     if torch.distributed.is_available() and sharding.are_distributed(x, weight, bias, residual):
         activation = None if sharding.divides_sums(weight) else activation

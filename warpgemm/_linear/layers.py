@@ -104,6 +104,8 @@ def is_plain(layer: Any) -> bool:  # noqa: ANN401
     """Whether `feed_forward` computes all that a call of this layer would."""
     if type(layer) is Linear and type(layer._parameters.get("weight")) is nn.Parameter:  # the usual case, quickly
         return is_unhooked(layer)
+    if type(layer) is QuantizedLinear:
+        return is_unhooked(layer)
     if _is_bare(layer):
         return is_unhooked(layer) and (isinstance(weight := layer.weight, PackedWeight) or not has_subclass(weight))
     return is_layer(layer) and is_unhooked(layer) and is_plain(layer.base_layer) and _is_plain_lora(layer)
@@ -150,7 +152,7 @@ def weight_of(layer: nn.Module) -> Tensor:
     """As `[out_features, in_features]`."""
     if type(layer) is Linear and (own := layer._parameters.get("weight")) is not None:
         return own
-    base = base_of(layer)
+    base: Any = layer if type(layer) is QuantizedLinear else base_of(layer)
     weight: Tensor = base.weight
     return weight.mT if is_conv1d(base) else weight
 
@@ -159,5 +161,7 @@ def operands_of(layer: nn.Module, x: Tensor | None = None) -> Operands:
     """With the input, they include the adapters' output."""
     if type(layer) is Linear and "weight" in (parameters := layer._parameters) and "bias" in parameters:
         return Operands(parameters["weight"], parameters["bias"])  # type: ignore[arg-type]  # the usual case, quickly
+    if type(layer) is QuantizedLinear:
+        return Operands(layer.weight, layer.bias)  # type: ignore[arg-type]
     base = base_of(layer)
     return Operands(weight_of(base), base.bias, None if base is layer or x is None else _update(layer, x))

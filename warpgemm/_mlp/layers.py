@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from warpgemm._layer.norms import is_ordinary
 from warpgemm._linear.functional import activate, has_subclass
 from warpgemm._linear.layers import (
+    Operands,
     has_adapters,
     operands_of,
     weight_of,
@@ -15,6 +17,7 @@ from warpgemm._linear.layers import (
 from warpgemm._lora import products as lora
 from warpgemm._lora.layers import adapted_layers
 from warpgemm._mlp.functional import gated_linear, gated_mlp, mlp
+from warpgemm._packed import fused
 from warpgemm._packed.weight import PackedWeight
 from warpgemm._runtime.parity import product_dtype
 
@@ -50,6 +53,24 @@ def _is_like_result(residual: Any, x: Tensor, weight: Tensor) -> bool:  # noqa: 
     )
 
 
+def _quantized_gate_and_up(
+    x: Tensor, first: Operands, second: Operands | None, gate_half: int | None
+) -> tuple[Tensor, Tensor] | None:
+    """Both products, if they are those of quantized layers without adapters."""
+    if not fused.is_quantized(first.weight) or first.update is not None or not is_ordinary(x):
+        return None
+    if gate_half is not None and first.weight.shape[0] % 2 == 0:
+        halves = first.apply(x, None).chunk(2, -1)
+        return halves[gate_half], halves[1 - gate_half]
+    if second is None or second.update is not None or second.weight.shape != first.weight.shape:
+        return None
+    weights = first.weight, second.weight
+    if not fused.are_alike(weights):
+        return first.apply(x, None), second.apply(x, None)
+    gates, ups = fused.linears(x, weights, (first.bias, second.bias), may_be_views=True)
+    return gates, ups
+
+
 def feed_forward(
     x: Tensor,
     gate: nn.Module,
@@ -68,6 +89,11 @@ def feed_forward(
         if (result := _adapted_feed_forward(x, layers, down is not None, residual, activation)) is not None:
             return result
     first, second = operands_of(gate, x), None if up is None else operands_of(up, x)
+    if (products := _quantized_gate_and_up(x, first, second, gate_half)) is not None:
+        if down is not None and not has_adapters(down) and fused.is_quantized((last := operands_of(down)).weight):
+            return fused.gated_down(*products, activation, last.weight, last.bias, residual)
+        hidden = fused.gate(*products, activation)
+        return hidden if down is None else operands_of(down, hidden).apply(hidden, None, residual)
     if gate_half is not None and isinstance(first.weight, PackedWeight):  # whose rows cannot be divided
         halves = first.apply(x, None).chunk(2, -1)
         hidden = activate(halves[gate_half], activation) * halves[1 - gate_half]

@@ -19,12 +19,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 # ruff: noqa: ANN401 - the wrapped methods take anything
 
-# `from_pretrained` raises with the value of this key unless it names a safetensors file, with or without warpgemm.
-_WEIGHTS_KEY = "transformers_weights"
-_REFUSAL = (
-    "(none: this model has sparse or quantized layers of warpgemm, which from_pretrained would fill with random "
-    "numbers. Build it from its config, call warpgemm.convert as before, and load the weights with safetensors)"
-)
+QUANTIZATION_METHOD = "warpgemm"
+
+# `from_pretrained` raises with the value of this key unless it names a safetensors file. Our quantizer removes it.
+WEIGHTS_KEY = "transformers_weights"
+REFUSAL_START = "(none: this model has sparse or quantized layers of warpgemm"
+_REFUSAL = f"{REFUSAL_START}, which from_pretrained would fill with random numbers. Import warpgemm before you load it)"
 
 # The classes whose `from_pretrained` fills a missing weight with random numbers, by their modules.
 _SAVERS = {
@@ -65,12 +65,13 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
 
 
 @contextlib.contextmanager
-def _refusal_in_config(config: Any) -> Iterator[None]:
-    """transformers' `save_pretrained` drops that key from a config, so it is added as the file is written."""
+def _named_in_config(config: Any) -> Iterator[None]:
+    """Adds our two keys as the file is written. transformers drops one, and the other would outlast `revert`."""
 
     def write(path: Any, use_diff: bool = True) -> None:
         del vars(config)["to_json_file"]
-        settings = {**json.loads(config.to_json_string(use_diff)), _WEIGHTS_KEY: _REFUSAL}
+        settings = {**json.loads(config.to_json_string(use_diff)), WEIGHTS_KEY: _REFUSAL}
+        settings["quantization_config"] = {"quant_method": QUANTIZATION_METHOD}
         Path(path).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
     vars(config)["to_json_file"] = write
@@ -95,9 +96,8 @@ def _wrap_saving(kind: Any) -> None:
             if isinstance(model, nn.Module) and _packed_layers(model):
                 stack.callback(is_saving_pretrained.reset, is_saving_pretrained.set(True))
                 if kind.__name__ == "PreTrainedModel":
-                    stack.enter_context(_refusal_in_config(model.config))
-                    if any("_warpgemm_expert_count" in vars(module) for module in model.modules()):
-                        kwargs["save_original_format"] = False  # which would cut the packed tensors up by expert
+                    stack.enter_context(_named_in_config(model.config))
+                    kwargs["save_original_format"] = False  # which would cut or transpose packed tensors as dense ones
             return original(model, *args, **kwargs)
 
     kind.save_pretrained = save_pretrained

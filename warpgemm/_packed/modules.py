@@ -1,30 +1,24 @@
 """Layers whose weight is sparse or quantized.
 
-Each is an `nn.Linear` with that meaning, so that adapters wrap it. Its `weight` is made from three stored tensors.
+Each is an `nn.Linear` with that meaning, so that adapters wrap it. Its `weight` is made from its stored tensors.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from warpgemm._packed import integrations, quantization, sparsity
-from warpgemm._packed.tensors import ADVICE, as_buffer, as_tracked, plain, restored
-from warpgemm._packed.weight import FORMAT_VERSION, SCHEMES, PackedWeight, check_dtype, not_a_tensor, version_fault
+from warpgemm._packed.calibrated import calibrated
+from warpgemm._packed.formats import NAMES, Format
+from warpgemm._packed.tensors import ADVICE, as_buffer, as_tracked, note_contents, plain, restored
+from warpgemm._packed.weight import PackedWeight, check_dtype, not_a_tensor, version_fault
 
 Layer = TypeVar("Layer", bound="PackedLinear")
 Device = torch.device | str | int | None
 
-_STORED = ("weight_format", "weight_metadata", "weight_values")
-
 # ruff: noqa: ANN401 - overrides of nn.Module's untyped methods
-
-
-def _describe(format_: list[int]) -> str:
-    _, scheme, rows, columns, group = format_
-    name = SCHEMES[scheme] if 0 <= scheme < len(SCHEMES) else f"unknown scheme {scheme}"
-    return f"{name} of [{rows}, {columns}]" + (f" with group_size={group}" if name == "int4_weight" else "")
 
 
 def _check_is_linear(layer: object) -> None:
@@ -47,6 +41,8 @@ class PackedLinear(nn.Linear):
     _dtype: torch.dtype  # that the dense weight would have now
     # Set by `convert` on an fp32 layer of a 16-bit model. T5 has such, and widens their input only for a tensor weight.
     _widens = False
+    # Set by `convert` on an output layer that it keeps in more bits: the scheme and group that earlier releases stored.
+    _also_loads: tuple[str, int] | None = None
 
     def _start(self, weight: PackedWeight, bias: nn.Parameter | None, trains: bool = False) -> None:
         nn.Module.__init__(self)
@@ -67,72 +63,68 @@ class PackedLinear(nn.Linear):
         else:
             self.register_buffer("weight_values", weight.values)
         self.register_buffer("weight_metadata", weight.metadata)
-        self.register_buffer("weight_format", torch.tensor(self._format(), device=weight.device))
+        self._buffers.pop("weight_order", None)
+        if weight._order is not None:
+            self.register_buffer("weight_order", weight._order)
+        self.register_buffer("weight_format", torch.tensor(self._format().numbers(), device=weight.device))
         self._protect_buffers()
         integrations.prepare()
 
     def _protect_buffers(self) -> None:
         for name, buffer in self._buffers.items():
-            if name in _STORED and buffer is not None:
-                self._buffers[name] = as_buffer(buffer)
+            if name in NAMES and buffer is not None:
+                self._buffers[name] = protected = as_buffer(buffer)
+                if name == "weight_order" and len(protected) == 1:
+                    note_contents(protected)
 
-    def _format(self) -> list[int]:
-        return [FORMAT_VERSION, SCHEMES.index(self._scheme), self.out_features, self.in_features, self._group]
+    def _format(self) -> Format:
+        order = self._buffers.get("weight_order")
+        return Format(
+            self._scheme, self.out_features, self.in_features, self._group, 0 if order is None else len(order)
+        )
 
-    def _metadata_fault(self, metadata: Tensor) -> str | None:
-        raise NotImplementedError
-
-    def _fault(self, state: Mapping[str, Any], prefix: str) -> str | None:
-        """What is wrong with stored tensors. If all are missing, that is for `load_state_dict` to say."""
-        stored = [state.get(prefix + name) for name in _STORED]
-        if all(tensor is None for tensor in stored):
-            is_dense = prefix + "weight" in state  # which `strict=False` would drop
-            return "it is stored dense; load it before the layer is converted" if is_dense else None
-        for name, tensor in zip(_STORED, stored, strict=True):
-            if not isinstance(tensor, Tensor):
-                return f"its {name} is missing"
-            if name == "weight_format" and not tensor.is_meta:
-                format_ = tensor.flatten().tolist()
-                if fault := version_fault(format_[0] if format_ else None):
-                    return fault
-                if (
-                    format_[1:] != self._format()[1:]
-                    and len(format_) == len(self._format())
-                    and not tensor.is_floating_point()
-                ):
-                    return f"it is stored as {_describe(format_)}, but the layer is {_describe(self._format())}"
-            own = getattr(self, name)
-            if tensor.shape != own.shape or not (
-                tensor.dtype == own.dtype or (tensor.is_floating_point() and own.is_floating_point())
-            ):
-                return f"its {name} is {tensor.dtype} {list(tensor.shape)}, but must be {own.dtype} {list(own.shape)}"
-        return self._metadata_fault(state[prefix + "weight_metadata"])
+    def _format_for(self, stored: Format | None) -> Format:
+        """The layer's own, unless a stored one may take its place: an order of columns is data, not a setting."""
+        own = self._format()
+        if stored is None or not stored.is_possible() or (stored.rows, stored.columns) != (own.rows, own.columns):
+            return own
+        return stored if (stored.scheme, stored.group) in ((own.scheme, own.group), self._also_loads) else own
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in () if keep_vars else _STORED:
-            destination[prefix + name] = as_tracked(destination[prefix + name])
+        for name in () if keep_vars else NAMES:
+            if prefix + name in destination:
+                destination[prefix + name] = as_tracked(destination[prefix + name])
         if integrations.is_saving_pretrained.get():  # a dense layer refuses this entry, where it would skip the others
             destination[prefix + "weight"] = torch.zeros(1)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # `state` is this layer's own copy of the dictionary.
         averaged = []
-        for name in _STORED:
-            if name in self._buffers and isinstance(given := state.get(prefix + name), Tensor):
-                exact = restored(given, getattr(self, name))
+        for name in NAMES:
+            if name not in self._parameters and isinstance(given := state.get(prefix + name), Tensor):
+                exact = restored(given, getattr(self, name, given.new_empty(0)))
                 state[prefix + name] = plain(given) if exact is None else exact
                 averaged += [name] if exact is None else []
-        fault = self._fault(state, prefix)
+        format_ = self._format_for(Format.parse(state.get(prefix + "weight_format")))
+        if any(prefix + name in state for name in NAMES):
+            fault = format_.fault(state, prefix, self._floats_dtype())
+        else:  # which is for `load_state_dict` to say, unless `strict=False` would drop a dense weight
+            fault = "it is stored dense; load it before the layer is converted" if prefix + "weight" in state else None
         if averaged:
             fault = f"{fault or f'arithmetic has changed its {averaged[0]}'}; {ADVICE}"
         if fault:
             args[-1].append(f"warpgemm: {prefix}weight was not loaded: {fault}.")
-        else:
-            if prefix + "weight_format" in state:
-                state.pop(prefix + "weight", None)
-            super()._load_from_state_dict(state, prefix, *args)
-            self._protect_buffers()
+            return
+        if format_ != self._format():
+            self._hold(format_.empty(self._dtype, self.weight_values.device), trains=False)
+        if prefix + "weight_format" in state:
+            state.pop(prefix + "weight", None)
+        super()._load_from_state_dict(state, prefix, *args)
+        self._protect_buffers()
+
+    def _floats_dtype(self) -> torch.dtype:
+        return self.weight_values.dtype if self._scheme == "sparse" else self._dtype
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Raises for `weight`."""
@@ -141,12 +133,12 @@ class PackedLinear(nn.Linear):
         super().register_parameter(name, param)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_format_version": FORMAT_VERSION}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_format_version": self._format().version}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fault = version_fault(state.pop("_format_version", None))
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if fault := fault or self._fault({**self._parameters, **self._buffers}, ""):
+        if fault := fault or self._format().fault({**self._parameters, **self._buffers}, "", self._floats_dtype()):
             raise ValueError(f"warpgemm.{type(self).__name__}: {fault}")
         self._protect_buffers()
         integrations.prepare()
@@ -161,7 +153,7 @@ class PackedLinear(nn.Linear):
         format_ = self.weight_format
         super()._apply(keeping_integers, recurse)  # type: ignore[no-untyped-call]
         if self.weight_format is not format_:  # `to_empty` loses its numbers
-            self.weight_format = torch.tensor(self._format(), device=self.weight_format.device)
+            self.weight_format = torch.tensor(self._format().numbers(), device=self.weight_format.device)
         self._protect_buffers()
         return self
 
@@ -170,6 +162,8 @@ class PackedLinear(nn.Linear):
         """Sets the weight and the bias to zero: such a layer is loaded, or made from a trained one."""
         self.weight_values.zero_()
         self.weight_metadata.fill_(sparsity.FIRST_TWO if self._scheme == "sparse" else 0)
+        if (order := self._buffers.get("weight_order")) is not None:
+            order.copy_(torch.arange(self.in_features).expand_as(order))
         if self.bias is not None:
             self.bias.zero_()
 
@@ -186,15 +180,10 @@ class PackedLinear(nn.Linear):
     def _start_empty(
         self, shape: tuple[int, int], bias: bool, device: Device, dtype: torch.dtype | None, scheme: str, group: int
     ) -> None:
-        dtype, is_sparse = dtype or torch.get_default_dtype(), scheme == "sparse"
+        dtype = dtype or torch.get_default_dtype()
         check_dtype(dtype, type(self).__name__)
-        shapes = sparsity.stored_shapes(*shape) if is_sparse else quantization.stored_shapes(*shape, group)
-        dtypes = (dtype, torch.uint8) if is_sparse else (quantization.values_dtype(scheme), torch.int32)
-        values, metadata = (
-            torch.empty(size, dtype=kind, device=device) for size, kind in zip(shapes, dtypes, strict=True)
-        )
         own_bias = nn.Parameter(torch.empty(shape[0], dtype=dtype, device=device)) if bias else None
-        self._start(PackedWeight._of(values, metadata, shape, dtype, scheme, group), own_bias, trains=True)
+        self._start(Format(scheme, *shape, group).empty(dtype, device), own_bias, trains=True)
         self.reset_parameters()
 
 
@@ -224,14 +213,11 @@ class SparseLinear(PackedLinear):
         """It shares the layer's tensors."""
         return sparsity.unchecked(self.weight_values, self.weight_metadata, (self.out_features, self.in_features))
 
-    def _metadata_fault(self, metadata: Tensor) -> str | None:
-        return sparsity.metadata_fault(metadata)
-
 
 class QuantizedLinear(PackedLinear):
     """`nn.Linear` with a frozen weight in 8 or 4 bits. Gradients reach its input and its bias.
 
-    The schemes "fp8" and "int8" also quantize each row of the input; "int8_weight" and "int4_weight" do not.
+    The schemes "fp8", "fp8_block" and "int8" also quantize the input; those whose names end in "_weight" do not.
     """
 
     def __init__(
@@ -250,7 +236,7 @@ class QuantizedLinear(PackedLinear):
 
     @classmethod
     def from_linear(cls, layer: nn.Linear, scheme: str, *, group_size: int = 128) -> "QuantizedLinear":
-        """A new layer, by rounding to nearest. For int4, `group_size` columns share a scale and a zero point."""
+        """A new layer, made without calibration data. `group_size` columns share a scale, if the scheme has groups."""
         _check_is_linear(layer)
         weight = quantization.quantized(
             layer.weight, scheme, quantization.group_of(scheme, group_size, "from_linear"), "from_linear"
@@ -272,18 +258,18 @@ class QuantizedLinear(PackedLinear):
         """The layer whose weight is `(weight - zero_point) * scale`, as another tool has calibrated them.
 
         Args:
-            weight: `[out_features, in_features]`, one number in each element. For int4, from 0 to 15 or from -8 to 7.
-            scale: One, or one for each row; for int4, `[out_features, groups]`, with groups of 32, 64 or 128 columns.
+            weight: `[out_features, in_features]`, one number in each element. In groups they may be signed or not.
+            scale: One, or one for each row or block. In groups of 32, 64 or 128 columns, `[out_features, groups]`.
             scheme: As for `from_linear`.
-            zero_point: For int4: whole numbers, one or as many as the scales.
-            group_size: For int4. It is needed only if the groups do not divide a row.
+            zero_point: For groups: whole numbers, one or as many as the scales.
+            group_size: It is needed only if the groups do not divide a row.
             bias: `[out_features]`.
             dtype: Of the inputs. By default the bias's, or else that of the scales.
         """
         floats = [one.dtype for one in (bias, scale) if isinstance(one, Tensor) and one.is_floating_point()]
         dtype = dtype or next(iter(floats), torch.get_default_dtype())
         check_dtype(dtype, "from_quantized")
-        packed = quantization.calibrated(weight, scale, zero_point, scheme, group_size, dtype)
+        packed = calibrated(weight, scale, zero_point, scheme, group_size, dtype)
         if bias is not None and bias.shape != packed.shape[:1]:
             raise ValueError(
                 f"warpgemm.from_quantized: bias has shape {list(bias.shape)}, but weight has {packed.shape[0]} rows"
@@ -298,19 +284,16 @@ class QuantizedLinear(PackedLinear):
     @property
     def weight(self) -> PackedWeight:  # type: ignore[override]
         """It shares the layer's tensors. `linear`, the blocks and `explain` take it as a weight."""
-        dtype = self._dtype if self.bias is None else self.bias.dtype
-        shape = (self.out_features, self.in_features)
-        return PackedWeight._of(self.weight_values, self.weight_metadata, shape, dtype, self._scheme, self._group)
+        buffers: Any = self._buffers  # as attributes they would cost the host a microsecond each
+        dtype = self._dtype if (bias := self.bias) is None else bias.dtype
+        tensors, shape = (buffers["weight_values"], buffers["weight_metadata"]), (self.out_features, self.in_features)
+        return PackedWeight._of(*tensors, shape, dtype, self._scheme, self._group, buffers.get("weight_order"))
 
     def dequantize(self) -> Tensor:
         """The dense weight that the layer multiplies by, in its dtype."""
         return self.weight._dense()
 
-    def _metadata_fault(self, metadata: Tensor) -> str | None:
-        return quantization.metadata_fault(metadata, self._group)
-
     def extra_repr(self) -> str:
         """The constructor's arguments."""
-        return f"{super().extra_repr()}, scheme={self._scheme!r}" + (
-            f", group_size={self._group}" if self._group else ""
-        )
+        group = f", group_size={self._group}" if self._scheme in quantization.GROUPED_SCHEMES else ""
+        return f"{super().extra_repr()}, scheme={self._scheme!r}{group}"

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from warpgemm._linear.activations import Activation, activation_name
-from warpgemm._packed.weight import FORMAT_VERSION, PackedWeight, check_dense_weight, first_true, version_fault
+from warpgemm._packed.weight import PackedWeight, check_dense_weight, first_true, version_fault
 from warpgemm._runtime import modes
 
+_PICKLE_VERSION = 1
 WORD_COLUMNS = 64
 FIRST_TWO = 0x44  # the metadata's byte for two groups that each keep their first two columns
 
@@ -64,7 +65,7 @@ class SparseWeight(PackedWeight):
         return unchecked(values, self.metadata.to(values.device), self.shape)
 
     def __getstate__(self) -> tuple[object, ...]:
-        return FORMAT_VERSION, self.values, self.metadata, tuple(self.shape)
+        return _PICKLE_VERSION, self.values, self.metadata, tuple(self.shape)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         if fault := version_fault(state[0]):

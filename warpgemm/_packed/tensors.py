@@ -5,6 +5,7 @@ Even then floating-point rounding would change the bits. So the result of such a
 original tensor up to rounding, and then the original bits are used.
 """
 
+import hashlib
 from typing import Any
 
 import torch
@@ -196,6 +197,19 @@ for _name in ("add", "add_", "sub", "sub_", "mul", "div", "bfloat16", "double", 
 def as_buffer(tensor: Tensor) -> Tensor:
     """Other libraries' subclasses, and the tensors of a tracer, stay as they are."""
     return _as(PackedBuffer, tensor) if type(tensor) in (Tensor, PackedTensor) else tensor
+
+
+def note_contents(buffer: Tensor) -> None:
+    """Reads a small buffer now, so that `are_known_equal` never has to wait for its device."""
+    if type(buffer) is PackedBuffer and not (buffer.is_meta or buffer.is_inference()):
+        digest = hashlib.sha256(str(plain(buffer).tolist()).encode()).digest()
+        vars(buffer)["_contents"] = buffer._version, digest
+
+
+def are_known_equal(first: Tensor, second: Tensor) -> bool:
+    """Whether `note_contents` found the same in both, and neither has changed since."""
+    one, other = vars(first).get("_contents"), vars(second).get("_contents")
+    return bool(one and other and one[1] == other[1] and (one[0], other[0]) == (first._version, second._version))
 
 
 # The first run of a compiled graph checks its ops, and refuses any class of tensor that is not in this list.

@@ -7,21 +7,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpgemm._packed.tensors import plain
+from warpgemm._packed.tensors import are_known_equal, plain
 from warpgemm._runtime import (
     modes,
     native,  # noqa: F401 - it registers the ops
 )
 
 # Files hold a scheme as its place here.
-SCHEMES = ("sparse", "int8_weight", "int4_weight", "int8", "fp8")
-FORMAT_VERSION = 1
+SCHEMES = ("sparse", "int8_weight", "int4_weight", "int8", "fp8", "fp8_block", "int8_grouped_weight")
+FORMAT_VERSION = 2  # the latest
+
+# Of the schemes that quantize their input too: its dtype's code, and whether it has a scale for each 128 columns.
+INPUT_FORMATS = {"int8": (1, False), "fp8": (24, False), "fp8_block": (24, True)}
 
 # As the private ops take them.
 _DTYPE_CODES = {torch.float16: 5, torch.float32: 6, torch.float64: 7, torch.bfloat16: 15}
 
 _packed_linear: Callable[..., Tensor] = torch.ops.warpgemm._packed_linear.default
 _unpack: Callable[..., Tensor] = torch.ops.warpgemm._unpack.default
+_permute: Callable[..., Tensor] = torch.ops.warpgemm._permute.default
 
 Weight = TypeVar("Weight", bound="PackedWeight")
 
@@ -89,6 +93,23 @@ def _on_rows(x: Any, function: Callable[[Tensor], Tensor]) -> Tensor:  # noqa: A
     )
 
 
+def attach_quantized(x: Tensor, input_format: tuple[int, bool], values: Tensor, scales: Tensor) -> None:
+    """Gives the layers that will read `x` its quantized form. Nothing may change `x` afterwards."""
+    vars(x)["_warpgemm_quantized"] = input_format, values, scales
+
+
+def quantized_input_of(x: Tensor, weight: "PackedWeight") -> tuple[Tensor, ...]:
+    """The values and scales that `attach_quantized` has given `x`, if they suit that weight; else nothing."""
+    attached = None if torch.compiler.is_compiling() else x.__dict__.get("_warpgemm_quantized")
+    suits = attached is not None and attached[0] == INPUT_FORMATS.get(weight._scheme) and weight._order is None
+    return attached[1:] if attached and suits else ()
+
+
+def _is_under_tracing_mode() -> bool:
+    """PyTorch's tracing modes refuse subclasses."""
+    return not torch.compiler.is_dynamo_compiling() and bool(torch._C._len_torch_dispatch_stack())
+
+
 class PackedWeight:
     """A weight that is not stored dense. It is no tensor, but `F.linear`, `linear` and the blocks take it."""
 
@@ -98,6 +119,8 @@ class PackedWeight:
     dtype: torch.dtype  # of the dense weight
     _scheme: str
     _group: int  # the columns that a word of metadata describes, or 0
+    _order: Tensor | None = None  # the model's column for each stored one: [1, K], or a row for each expert
+    _is_hf_initialized = True  # so that transformers does not try to initialise it
 
     @classmethod
     def _of(
@@ -108,11 +131,12 @@ class PackedWeight:
         dtype: torch.dtype,
         scheme: str,
         group: int,
+        order: Tensor | None = None,
     ) -> Weight:
         """With no check."""
         weight = object.__new__(cls)
         weight.values, weight.metadata, weight.shape, weight.dtype = values, metadata, torch.Size(shape), dtype
-        weight._scheme, weight._group = scheme, group
+        weight._scheme, weight._group, weight._order = scheme, group, order
         return weight
 
     @property
@@ -123,7 +147,7 @@ class PackedWeight:
     @property
     def nbytes(self) -> int:
         """Of its tensors."""
-        return self.values.nbytes + self.metadata.nbytes
+        return self.values.nbytes + self.metadata.nbytes + (0 if self._order is None else self._order.nbytes)
 
     # A layer makes its weight anew for each read, so a value that was set on it would be lost.
     data, grad, requires_grad = _refused("data"), _refused("grad"), _refused("requires_grad")
@@ -132,6 +156,9 @@ class PackedWeight:
 
         def __getattr__(self, name: str) -> NoReturn:
             raise AttributeError(not_a_tensor(f"has no attribute {name!r}"))
+
+    def __matmul__(self, _other: object) -> NoReturn:
+        raise TypeError(not_a_tensor("cannot be an operand of @"))
 
     def _arguments(self) -> tuple[int, int, int]:
         return self.shape[1], SCHEMES.index(self._scheme), self._group
@@ -147,25 +174,37 @@ class PackedWeight:
         if x.is_nested:
             y = _on_rows(x, lambda rows: self._linear(rows, bias, activation, None, out_dtype))
             return y if residual is None else y + residual
-        values, metadata = self.values, self.metadata
-        if not torch.compiler.is_dynamo_compiling() and torch._C._len_torch_dispatch_stack():
-            values, metadata = plain(values), plain(metadata)  # PyTorch's tracing modes refuse subclasses
-        return _packed_linear(
-            x, values, metadata, bias, residual, *self._arguments(), activation, out_dtype, **modes.keywords
-        )
+        arguments = (*self._tensors(), bias, residual, *self._arguments(), activation, out_dtype)
+        if quantized := quantized_input_of(x, self):
+            return _packed_linear(x, *arguments, x_values=quantized[0], x_scales=quantized[1], **modes.keywords)
+        return _packed_linear(self._in_own_order(x), *arguments, **modes.keywords)
 
-    def _typed_tensors(self) -> tuple[Tensor, Tensor]:
-        """Its values and metadata as the private ops take them. A layer keeps the bits of both as integers."""
-        values, metadata = self.values, self.metadata
-        if not torch.compiler.is_dynamo_compiling() and torch._C._len_torch_dispatch_stack():
-            values, metadata = plain(values), plain(metadata)
-        if self._group != 0:
-            return values, metadata
-        return values.view(torch.float8_e4m3fn if self._scheme == "fp8" else torch.int8), metadata.view(torch.float32)
+    def _tensors(self) -> tuple[Tensor, Tensor]:
+        return (plain(self.values), plain(self.metadata)) if _is_under_tracing_mode() else (self.values, self.metadata)
+
+    def _plain_order(self) -> Tensor | None:
+        return plain(self._order) if self._order is not None and _is_under_tracing_mode() else self._order
+
+    def _in_own_order(self, x: Tensor) -> Tensor:
+        return x if self._order is None else _permute(x, self._plain_order())
+
+    def _has_order_of(self, other: "PackedWeight") -> bool:
+        """If that is known without reading them."""
+        if self._order is None or other._order is None:
+            return self._order is None and other._order is None
+        return not torch.compiler.is_compiling() and are_known_equal(self._order, other._order)
 
     def _dense(self) -> Tensor:
-        columns, scheme, group = self._arguments()
-        return _unpack(*self._typed_tensors(), scheme, group, columns, _DTYPE_CODES[self.dtype])
+        (values, metadata), (columns, scheme, group) = self._tensors(), self._arguments()
+        if self._scheme.startswith("fp8"):  # a layer keeps the bits of floats as integers
+            values = values.view(torch.float8_e4m3fn)
+        if group == 0 or self._scheme == "fp8_block":
+            metadata = metadata.view(torch.float32)
+        stored = _unpack(values, metadata, scheme, group, columns, _DTYPE_CODES[self.dtype])
+        if (order := self._plain_order()) is None:
+            return stored
+        runs = stored.unflatten(0, (len(order), -1))
+        return torch.gather(runs, 2, order.argsort().unsqueeze(1).expand_as(runs)).flatten(0, 1)
 
     @classmethod
     def __torch_function__(

@@ -74,6 +74,8 @@ void force_kernel(std::optional<std::size_t> index, SplitK split, RuntimeTile ti
             .cluster_n = tile.cluster_n};
 }
 
+bool is_forcing_kernel() { return forced.load(std::memory_order_relaxed).index >= 0; }
+
 void assume_architecture(std::optional<std::int64_t> capability) {
   assumed_capability = static_cast<int>(code_of(decode_request(-1, capability.value_or(-1), false).arch));
 }

@@ -49,6 +49,9 @@ class Gpu {
   std::optional<plan::Target> loaded_;
 };
 
+// Whether a test or a benchmark has chosen the kernel.
+bool is_forcing_kernel();
+
 // Adds PyTorch's settings for TF32 and split-K to a request. As for cuBLAS, they are read when the product runs.
 plan::Request with_pytorch_settings(plan::Request request, DataType type);
 

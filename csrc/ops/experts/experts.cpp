@@ -62,11 +62,14 @@ Tensor packed_experts(const Tensor& x, const Tensor& index, const Tensor& weight
                       const Tensor& first_metadata, const Tensor& down_values, const Tensor& down_metadata,
                       std::int64_t experts, std::int64_t scheme, std::int64_t group,
                       std::optional<std::string_view> activation, std::optional<std::int64_t> arch,
-                      bool batch_invariant) {
+                      bool batch_invariant, const OptionalTensor& first_order, const OptionalTensor& down_order) {
   const plan::Request request = request_under_modes(arch, batch_invariant);
-  return dispatch<PackedMoe>(PackedMoe::decode(
-      autocast(x), index, weight, first_values, first_metadata, down_values, down_metadata, experts, scheme, group,
-      code_of(parse_activation(activation, "moe")), code_of(request.arch), request.batch_invariant));
+  const PackedWeight first = PackedWeight::of_module(first_values, first_metadata, scheme, group);
+  const PackedWeight down = PackedWeight::of_module(down_values, down_metadata, scheme, group);
+  return dispatch<PackedMoe>(PackedMoe::decode(autocast(x), index, weight, first.values, first.metadata, down.values,
+                                               down.metadata, experts, scheme, group,
+                                               code_of(parse_activation(activation, "moe")), code_of(request.arch),
+                                               request.batch_invariant, first_order, down_order));
 }
 
 }  // namespace
@@ -81,7 +84,8 @@ TORCH_LIBRARY_FRAGMENT(warpgemm, library) {
       library,
       "_packed_experts(Tensor x, Tensor expert_index, Tensor expert_weight, Tensor first_values, "
       "Tensor first_metadata, Tensor down_values, Tensor down_metadata, int experts, int scheme, "
-      "int group, str? activation, int? arch=None, bool batch_invariant=False) -> Tensor");
+      "int group, str? activation, int? arch=None, bool batch_invariant=False, Tensor? first_order=None, "
+      "Tensor? down_order=None) -> Tensor");
   define_public<grouped_linear>(library,
                                 "grouped_linear(Tensor x, Tensor weight, Tensor offsets, Tensor? bias=None, *, "
                                 "str? activation=None, int? arch=None, bool batch_invariant=False) -> Tensor");

@@ -1,8 +1,9 @@
-// The op `_packed_moe`: a mixture of experts whose weights are int4 or fp8.
+// The op `_packed_moe`: a mixture of experts whose weights are quantized.
 #pragma once
 
 #include "ops/experts/gradients.h"
 #include "ops/packed/packed_gemm.h"
+#include "ops/packed/permute.h"
 
 namespace warpgemm::ops {
 
@@ -11,10 +12,11 @@ struct PackedMoe {
   static constexpr const char* kSchema =
       "_packed_moe(Tensor x, Tensor expert_index, Tensor expert_weight, Tensor first_values, Tensor first_metadata, "
       "Tensor down_values, Tensor down_metadata, int experts, int scheme, int group, int activation, int arch, "
-      "bool batch_invariant=False) -> Tensor";
+      "bool batch_invariant=False, Tensor? first_order=None, Tensor? down_order=None) -> Tensor";
 
   Tensor x, index, weight;
   PackedWeight first, down;
+  Tensor first_order, down_order;  // optional, int32 [experts, K]: the input column that each stored one multiplies
   std::int64_t experts = 0;
   Activation activation = Activation::None;
   plan::Request request;
@@ -26,53 +28,57 @@ struct PackedMoe {
   static PackedMoe decode(const Tensor& x, const Tensor& index, const Tensor& weight, const Tensor& first_values,
                           const Tensor& first_metadata, const Tensor& down_values, const Tensor& down_metadata,
                           std::int64_t experts, std::int64_t scheme, std::int64_t group, std::int64_t activation,
-                          std::int64_t arch, bool batch_invariant) {
+                          std::int64_t arch, bool batch_invariant, const OptionalTensor& first_order,
+                          const OptionalTensor& down_order) {
     const std::string_view op = "_packed_moe";
     PackedMoe call{.x = x, .index = index, .weight = weight};
     call.first = PackedWeight::decode(first_values, first_metadata, scheme, group);
     call.down = PackedWeight::decode(down_values, down_metadata, scheme, group);
+    call.first_order = first_order.value_or(Tensor());
+    call.down_order = down_order.value_or(Tensor());
     call.experts = experts;
     call.activation = decode_activation(activation);
     call.request = decode_request(-1, arch, batch_invariant);
-    TORCH_CHECK_VALUE(call.first.scheme == Scheme::Int4Weight || call.first.scheme == Scheme::Float8, "warpgemm.", op,
-                      ": the scheme must be int4_weight or fp8");
+    TORCH_CHECK_VALUE(call.first.scheme != Scheme::Sparse, "warpgemm.", op, ": experts cannot be sparse");
     check_routing(x, index, weight, op);
     check_weight(call.first, x.sym_size(1), x.scalar_type(), x.device(), op);
     TORCH_CHECK_VALUE(experts > 0 && down_values.dim() == 2 && first_values.sym_size(0) % (2 * experts) == 0 &&
                           down_values.sym_size(0) % experts == 0,
                       "warpgemm.", op, ": the weights' rows do not divide among ", experts, " experts");
     check_weight(call.down, call.hidden(), x.scalar_type(), x.device(), op);
+    if (first_order) check_alike(*first_order, "first_order", {experts, x.sym_size(1)}, at::kInt, x.device(), op);
+    if (down_order) check_alike(*down_order, "down_order", {experts, call.hidden()}, at::kInt, x.device(), op);
     return call;
   }
 
   [[nodiscard]] auto encode() const {
     return std::tuple(x, index, weight, first.values, first.metadata, down.values, down.metadata, experts,
                       code_of(first.scheme), first.group, code_of(activation), code_of(request.arch),
-                      request.batch_invariant);
+                      request.batch_invariant, if_defined(first_order), if_defined(down_order));
   }
 
   [[nodiscard]] Tensor meta() const { return x.new_empty_symint({x.sym_size(0), out_features()}); }
 
   [[nodiscard]] Experts unpacked(at::ScalarType dtype) const {
-    const auto dense = [&](const PackedWeight& packed, const c10::SymInt& rows, const c10::SymInt& columns) {
-      return dispatch<Unpack>(Unpack{.weight = packed, .columns = columns, .dtype = dtype})
-          .reshape_symint({experts, rows, columns});
+    const auto dense = [&](const PackedWeight& packed, const Tensor& orders, const c10::SymInt& rows,
+                           const c10::SymInt& columns) {
+      const Tensor stored = dispatch<Unpack>(Unpack{.weight = packed, .columns = columns, .dtype = dtype})
+                                .reshape_symint({experts, rows, columns});
+      return orders.defined()
+                 ? stored.gather(2, orders.argsort(/*stable=*/false, /*dim=*/1).unsqueeze(1).expand_as(stored))
+                 : stored;
     };
     return {.x = x,
             .index = index,
             .weight = weight,
-            .gate = dense(first, 2 * hidden(), x.sym_size(1)),
-            .down = dense(down, out_features(), hidden()),
+            .gate = dense(first, first_order, 2 * hidden(), x.sym_size(1)),
+            .down = dense(down, down_order, out_features(), hidden()),
             .activation = activation,
             .request = request};
   }
 
-  // As a layer of this scheme reads them. The gradient passes straight through any rounding.
   [[nodiscard]] Tensor as_input(const Tensor& rows) const {
-    if (!quantizes_input(first.scheme)) return rows;
-    const auto [values, scales] =
-        dispatch<QuantizeRows>(QuantizeRows{.x = rows.detach(), .dtype = first.values.scalar_type()});
-    return (values.to(at::kFloat) * scales).to(rows.scalar_type()) + (rows - rows.detach());
+    return quantizes_input(first.scheme) ? rounded_to(input_format(first), rows) : rows;
   }
 
   [[nodiscard]] Tensor reference() const {
@@ -86,44 +92,46 @@ struct PackedMoe {
     return routing.summed(results * routing.sorted(weight.unsqueeze(2)).to(gates.scalar_type()), dtype);
   }
 
-  // Each expert's metadata must begin on a vector.
+  // Each expert's metadata must begin on a vector, or its rows on a block.
   [[nodiscard]] Tensor cuda() const {
-    const std::int64_t columns = hidden().expect_int();
-    const bool is_aligned = 2 * columns % 4 == 0 && out_features().expect_int() % 4 == 0;
+    const std::int64_t columns = hidden().expect_int(), step = first.scheme == Scheme::Float8Block ? first.group : 4;
+    const bool is_aligned = 2 * columns % step == 0 && out_features().expect_int() % step == 0;
     if (extent_of(x).rows == 0 || !is_aligned || index.numel() == 0 || x.numel() == 0 || down.values.numel() == 0 ||
         !has_grouped_kernels(x, request))
       return reference();
     const Routing routing(index, experts);
-    const Tensor both = multiply(routing, routing.gather(x), first);
+    const Tensor both = multiply(routing, {.gate = routing.gather(x)}, first, first_order);
     if (!both.defined()) return reference();
-    const Tensor hidden_rows = routing.allocate_rows(columns, x.scalar_type());
-    routing.gpu().launch_pass(pass::StoredAccumulator{.extent = extent_of(hidden_rows),
-                                                      .first = matrix_of(both),
-                                                      .second = matrix_of(both).from(0, static_cast<int>(columns))},
-                              epilogue::Gated{.output = matrix_of(hidden_rows), .activation = activation},
-                              data_type(x.scalar_type()));
-    return routing.combine(multiply(routing, hidden_rows, down), weight);
+    const Gate hidden_rows{both.narrow(1, 0, columns), both.narrow(1, columns, columns), activation};
+    return routing.combine(multiply(routing, hidden_rows, down, down_order), weight);
   }
 
-  // Undefined if this GPU has no kernel for the scheme.
-  [[nodiscard]] Tensor multiply(const Routing& routing, const Tensor& rows, PackedWeight packed) const {
+  // The input is gated if it has an `up`. The result is undefined if this GPU has no kernel for the scheme.
+  [[nodiscard]] Tensor multiply(const Routing& routing, Gate input, PackedWeight packed, const Tensor& orders) const {
+    const bool quantizes = quantizes_input(packed.scheme);
+    if (input.up.defined() && (!quantizes || orders.defined())) input = {.gate = input.cuda()};
+    if (orders.defined()) input.gate = launch_permutation(routing.gpu(), input.gate, orders, routing.ends());
+    const InputFormat format = input_format(packed);
+    const auto [a, a_scale] =
+        quantizes ? QuantizeRows{input.gate, format, input.up, activation}.cuda() : TensorPair(input.gate, Tensor());
+
     const std::int64_t columns = packed.values.size(0) / experts;
-    const Tensor results = routing.allocate_rows(columns, x.scalar_type());
-    const auto [a, a_scale] = quantizes_input(packed.scheme)
-                                  ? QuantizeRows{.x = rows, .dtype = packed.values.scalar_type()}.cuda()
-                                  : TensorPair(rows, Tensor());
     Problem problem = routing.product(a, packed.values.unflatten(0, {experts, columns}));
     const Matrix values = problem.b;
     Matrix b_scale = describe_weight(problem, packed);
     problem.b = values;
-    problem.metadata.batch_stride = columns;
+    problem.metadata.batch_stride = format.in_blocks ? columns / packed.group * problem.metadata.row_stride : columns;
     b_scale.batch_stride = columns * b_scale.column_stride;
+    if (format.in_blocks) problem.a_scales = matrix_of(format.by_rows(a_scale));
+
+    const Tensor results = routing.allocate_rows(columns, x.scalar_type());
     const auto launch = [&](auto epilogue) {
       epilogue.output = matrix_of(results);
       return launch_grouped(routing.gpu(), problem, epilogue, data_type(x.scalar_type()), request) ? results : Tensor();
     };
-    return a_scale.defined() ? launch(epilogue::RowScaled{{}, matrix_of(a_scale), b_scale})
-                             : launch(epilogue::Linear<>{});
+    if (packed.group != 0) return launch(epilogue::Linear<>{});
+    return quantizes ? launch(epilogue::RowScaled{{}, matrix_of(a_scale), b_scale})
+                     : launch(epilogue::WeightScaled{{}, b_scale});
   }
 
   [[nodiscard]] Tensor autograd() const;
@@ -133,8 +141,8 @@ struct PackedMoe {
 // nothing large is kept.
 struct PackedMoeFunction : Function<PackedMoeFunction> {
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight, const PackedMoe& call) {
-    context->save_for_backward(
-        {x, call.index, weight, call.first.values, call.first.metadata, call.down.values, call.down.metadata});
+    context->save_for_backward({x, call.index, weight, call.first.values, call.first.metadata, call.down.values,
+                                call.down.metadata, call.first_order, call.down_order});
     context->saved_data["codes"] = std::vector<std::int64_t>{call.experts,
                                                              code_of(call.first.scheme),
                                                              call.first.group,
@@ -148,9 +156,10 @@ struct PackedMoeFunction : Function<PackedMoeFunction> {
   static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
     const variable_list saved = context->get_saved_variables();
     const std::vector<std::int64_t> codes = context->saved_data["codes"].toIntVector();
-    const Experts experts = PackedMoe::decode(saved[0], saved[1], saved[2], saved[3], saved[4], saved[5], saved[6],
-                                              codes[0], codes[1], codes[2], codes[3], codes[4], codes[5] != 0)
-                                .unpacked(saved[0].scalar_type());
+    const Experts experts =
+        PackedMoe::decode(saved[0], saved[1], saved[2], saved[3], saved[4], saved[5], saved[6], codes[0], codes[1],
+                          codes[2], codes[3], codes[4], codes[5] != 0, if_defined(saved[7]), if_defined(saved[8]))
+            .unpacked(saved[0].scalar_type());
     const Tensor preactivations = std::get<1>(dispatch_below_autograd<Moe>(Moe{experts, /*saves=*/true}));
     const variable_list gradients = gradients_of(*context, experts, grad_outputs[0], preactivations);
     return {gradients[MoeBackward::kX], gradients[MoeBackward::kWeight], Tensor()};

@@ -1,6 +1,6 @@
 // The public ops `add_rms_norm` and `add_layer_norm`.
-#include "ops/norm/norm.h"
 #include "ops/linear/call.h"
+#include "ops/norm/quantizing_norm.h"
 
 namespace warpgemm::ops {
 
@@ -53,6 +53,7 @@ TensorPair add_layer_norm(const Tensor& x, const OptionalTensor& residual, const
 TORCH_LIBRARY_FRAGMENT(warpgemm, library) {
   define_private<Norm>(library);
   define_private<NormBackward>(library);
+  define_private<QuantizingNorm>(library);
   define_public<add_rms_norm>(library,
                               "add_rms_norm(Tensor x, Tensor? residual, Tensor? weight=None, *, float eps=1e-06, "
                               "float weight_offset=0., ScalarType? out_dtype=None) -> (Tensor, Tensor)");

@@ -170,7 +170,10 @@ struct Norm {
 
   [[nodiscard]] TensorPair cuda() const {
     const Gpu gpu(x);
-    if (!has_norm_kernel(gpu, x, out_dtype)) return reference();
+    return has_norm_kernel(gpu, x, out_dtype) ? launch(gpu) : reference();
+  }
+
+  [[nodiscard]] TensorPair launch(const Gpu& gpu, const pass::EightBits& quantized = {}) const {
     const auto is_narrow = [&](const Tensor& one) { return !one.defined() || one.scalar_type() == x.scalar_type(); };
     const at::ScalarType parameter_dtype = is_narrow(formula.weight) && is_narrow(bias) ? x.scalar_type() : at::kFloat;
     std::array parameters{beside(formula.weight, parameter_dtype), beside(bias, parameter_dtype)};
@@ -184,7 +187,8 @@ struct Norm {
                                .residual = rows.view(inputs[1]),
                                .sum = residual.defined() ? rows.view(sum) : Matrix(),
                                .bias = row_view(parameters[1]),
-                               .y = rows.view(y)});
+                               .y = rows.view(y),
+                               .quantized = quantized});
     return {y, sum};
   }
 

@@ -21,7 +21,7 @@ struct PackedGemm {
 
   Call call;
   PackedWeight weight;
-  Tensor a_scale;  // float32 [..., 1]
+  Tensor a_scale;  // float32, as input_format(weight) says
   bool saves = false;
 
   // The dtype of the bias and of the activation's argument.
@@ -34,13 +34,14 @@ struct PackedGemm {
     const Tensor& a = call.a;
     const Scheme scheme = weight.scheme;
     TORCH_CHECK_TYPE(quantizes_input(scheme) && is_8_bit(a.scalar_type()) &&
-                         (a.scalar_type() == at::kChar) == (scheme == Scheme::Int8),
+                         (a.scalar_type() == at::kChar) == (scheme == Scheme::Int8) &&
+                         (scheme != Scheme::Float8Block || a.dtype() == weight.values.dtype()),
                      "warpgemm.", names.op, ": ", names.a, " is ", dtype_name(a.scalar_type()), " and weight is ",
                      dtype_name(weight.values.scalar_type()),
                      ", but both must be int8, or else weight float8_e4m3fn and ", names.a, " that or float8_e5m2");
     TORCH_CHECK_TYPE(is_16_bit(results()) || results() == at::kFloat, "warpgemm.", names.op, ": out_dtype is ",
                      dtype_name(results()), ", but must be float16, bfloat16 or float32");
-    check_alike(a_scale, "x_scale", QuantizeRows{.x = a}.scale_sizes(), at::kFloat, a.device(), names.op);
+    check_alike(a_scale, "x_scale", input_format(weight).scale_sizes(a), at::kFloat, a.device(), names.op);
   }
 
   void check(const Names& names) const {
@@ -89,14 +90,22 @@ struct PackedGemm {
             empty_result(call.a, call.output_sizes(), results(), saves)};
   }
 
+  [[nodiscard]] Tensor unpacked() const {
+    return dispatch<Unpack>(Unpack{.weight = weight, .columns = call.a.sym_size(-1), .dtype = results()});
+  }
+
   // The dense products in it go to our own ops.
   [[nodiscard]] TensorPair reference() const {
     const reference::NoAutocast no_autocast;
     const auto unsaved = [&] { return call.a.new_empty({0}, results()); };
     if (weight.group != 0) {
       Call dense = call;
-      dense.b = dispatch<Unpack>(Unpack{.weight = weight, .columns = call.a.sym_size(-1), .dtype = results()});
-      dense.a = call.a.contiguous();  // otherwise ATen may round before it adds the bias
+      dense.b = unpacked();
+      if (quantizes_input(weight.scheme)) {
+        dense.a = a_scale.defined() ? dequantized(call.a, a_scale, input_format(weight), results())
+                                    : rounded_to(input_format(weight), call.a);
+      }
+      dense.a = dense.a.contiguous();  // otherwise ATen may round before it adds the bias
       return saves ? dispatch<GemmSaving>(dense) : TensorPair(dispatch<Gemm>(dense), unsaved());
     }
     Tensor acc = unscaled_product() * weight.metadata;
@@ -122,7 +131,7 @@ struct PackedGemm {
     if (!quantizes_input(weight.scheme)) return times_values(call.a);
     if (a_scale.defined()) return times_values(call.a) * a_scale;
 
-    const auto [a, scale] = dispatch<QuantizeRows>(QuantizeRows{.x = call.a.detach(), .dtype = call.b.scalar_type()});
+    const auto [a, scale] = dispatch<QuantizeRows>(QuantizeRows{.x = call.a.detach(), .format = input_format(weight)});
     const Tensor product = times_values(a) * scale;
     const bool is_differentiated =
         is_under_torch_func() || call.a._fw_grad(/*level=*/0).defined() ||
@@ -134,20 +143,34 @@ struct PackedGemm {
   // For other dtypes, and for empty products, the weight is unpacked first.
   [[nodiscard]] bool has_kernels() const {
     const bool is_empty = (call.a.numel() == 0 && call.a.size(-1) > 0) || call.b.size(0) == 0;
-    return !is_empty && (is_16_bit(results()) || (results() == at::kFloat && quantizes_input(weight.scheme)));
+    return !is_empty &&
+           (is_16_bit(results()) || (results() == at::kFloat && quantizes_input(weight.scheme) && weight.group == 0));
+  }
+
+  // A packed product unpacks the weight anew for each tile of rows. With so many, it is faster to do that once, in
+  // memory. The weight has the same bits either way, but the order of the sum may differ.
+  [[nodiscard]] bool unpacks_first() const {
+    constexpr std::int64_t kManyRows = 8192;
+    const std::int64_t rows = c10::multiply_integers(leading_sizes(call.a));
+    return packed::has_zero_points(packing_of(weight.scheme)) && rows >= kManyRows && rows <= kMaxExtent &&
+           !call.request.batch_invariant && !is_forcing_kernel();
   }
 
   // Quantizes the input if need be, and calls `use` with the Product and its epilogue, which has no outputs yet.
   [[nodiscard]] auto with_product(auto use) const {
     PackedGemm own = *this;
     if (quantizes_input(weight.scheme) && !a_scale.defined())
-      std::tie(own.call.a, own.a_scale) = QuantizeRows{.x = call.a, .dtype = call.b.scalar_type()}.cuda();
+      std::tie(own.call.a, own.a_scale) = QuantizeRows{.x = call.a, .format = input_format(weight)}.cuda();
     Product product(std::move(own.call));
     product.results = results() == at::kHalf ? DataType::Float16 : DataType::BFloat16;
     const Matrix b_scale = describe_weight(product.problem, own.weight);
-    if (quantizes_input(weight.scheme)) {
+    if (weight.scheme == Scheme::Float8Block) own.a_scale = own.a_scale.contiguous();
+    Tensor a_scales = own.a_scale.defined() ? input_format(weight).by_rows(own.a_scale) : Tensor();
+    if (weight.scheme == Scheme::Float8Block) {
+      product.problem.a_scales = product.folding.view(a_scales);
+    } else if (quantizes_input(weight.scheme)) {
       auto epilogue = linear_epilogue_of<epilogue::RowScaled>(product.call, product.folding);
-      epilogue.a_scale = product.folding.view(own.a_scale);
+      epilogue.a_scale = product.folding.view(a_scales);
       epilogue.b_scale = b_scale;
       return use(product, epilogue);
     }
@@ -156,7 +179,7 @@ struct PackedGemm {
   }
 
   [[nodiscard]] TensorPair cuda() const {
-    if (!has_kernels()) return reference();
+    if (!has_kernels() || unpacks_first()) return reference();
     return with_product([&](const Product& product, auto epilogue) {
       const TensorPair outputs(product.allocate(epilogue.output, call.out_dtype),
                                product.allocate(epilogue.preactivation, results(), saves));

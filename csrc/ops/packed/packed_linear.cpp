@@ -1,4 +1,4 @@
-// The public ops `sparse_linear`, `scaled_linear` and `quantize_rows`, and the op of a quantized layer.
+// The public ops `sparse_linear`, `scaled_linear` and `quantize_rows`.
 #include "ops/packed/layer.h"
 
 namespace warpgemm::ops {
@@ -6,31 +6,23 @@ namespace warpgemm::ops {
 namespace {
 
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes a SymInt by value
-Tensor packed_linear(const Tensor& x, const Tensor& values, const Tensor& metadata, const OptionalTensor& bias,
-                     const OptionalTensor& residual, c10::SymInt in_features, std::int64_t scheme, std::int64_t group,
-                     std::optional<std::string_view> activation, std::optional<at::ScalarType> out_dtype,
-                     std::optional<std::int64_t> arch, bool batch_invariant) {
-  const std::string_view op = scheme == code_of(Scheme::Sparse) ? "sparse_linear" : "linear";
-  return std::get<0>(
-      dispatch<PackedGemm>(packed_call(x, PackedWeight::decode(values, metadata, scheme, group), in_features, bias,
-                                       {.residual = residual,
-                                        .activation = parse_activation(activation, op),
-                                        .out_dtype = out_dtype,
-                                        .request = request_for(std::nullopt, arch, batch_invariant, op)})));
-}
-// NOLINTEND(performance-unnecessary-value-param)
-
 Tensor sparse_linear(const Tensor& x, const Tensor& values, const Tensor& metadata, const OptionalTensor& bias,
                      const OptionalTensor& residual, c10::SymInt in_features,
                      std::optional<std::string_view> activation, std::optional<at::ScalarType> out_dtype,
                      std::optional<std::int64_t> arch, bool batch_invariant) {
-  return packed_linear(x, values, metadata, bias, residual, std::move(in_features), code_of(Scheme::Sparse),
-                       packed::kSparseGroup, activation, out_dtype, arch, batch_invariant);
+  const std::string_view op = "sparse_linear";
+  return run_packed(packed_call(x, {.values = values, .metadata = metadata, .group = packed::kSparseGroup}, in_features,
+                                bias,
+                                {.residual = residual,
+                                 .activation = parse_activation(activation, op),
+                                 .out_dtype = out_dtype,
+                                 .request = request_for(std::nullopt, arch, batch_invariant, op)}));
 }
+// NOLINTEND(performance-unnecessary-value-param)
 
 // One for each row of `operand`, [..., 1], from that or from a single one. A vector could be meant either way.
 Tensor row_scales(const Tensor& scale, std::string_view name, const Tensor& operand, std::string_view operand_name) {
-  const c10::SymDimVector sizes = QuantizeRows{.x = operand}.scale_sizes();
+  const c10::SymDimVector sizes = InputFormat().scale_sizes(operand);
   TORCH_CHECK_TYPE(scale.scalar_type() == at::kFloat, "warpgemm.scaled_linear: ", name, " is ",
                    dtype_name(scale.scalar_type()), ", but must be torch.float32");
   check_device(scale, name, operand, operand_name, "scaled_linear");
@@ -77,7 +69,7 @@ Tensor scaled_linear(const Tensor& x, const Tensor& weight, const Tensor& x_scal
 
 TensorPair quantize_rows(const Tensor& x, at::ScalarType dtype) {
   TORCH_CHECK_TYPE(is_dense(x), "warpgemm.quantize_rows: x must be a dense tensor");
-  return dispatch<QuantizeRows>(QuantizeRows{.x = x.detach(), .dtype = dtype});
+  return dispatch<QuantizeRows>(QuantizeRows{.x = x.detach(), .format = {.dtype = dtype}});
 }
 
 }  // namespace
@@ -96,11 +88,6 @@ TORCH_LIBRARY_FRAGMENT(warpgemm, library) {
                                "Tensor? bias=None, Tensor? residual=None, *, ScalarType out_dtype, "
                                "str? activation=None, int? arch=None, bool batch_invariant=False) -> Tensor");
   define_public<quantize_rows>(library, "quantize_rows(Tensor x, ScalarType dtype) -> (Tensor, Tensor)");
-  define_public<packed_linear>(
-      library,
-      "_packed_linear(Tensor x, Tensor values, Tensor metadata, Tensor? bias, Tensor? residual, "
-      "SymInt in_features, int scheme, int group, str? activation=None, "
-      "ScalarType? out_dtype=None, int? arch=None, bool batch_invariant=False) -> Tensor");
 }
 
 }  // namespace warpgemm::ops

@@ -6,9 +6,9 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/stack.h>
 
-#include "ops/common/gpu.h"
 #include "ops/common/op.h"
 #include "ops/common/reference.h"
+#include "ops/common/vectors.h"
 #include "ops/packed/weight.h"
 
 namespace warpgemm::ops {
@@ -28,6 +28,7 @@ inline pass::Unpacking unpacking_of(std::int64_t rows, std::int64_t columns) {
 }
 
 inline void launch_unpacking(pass::Unpacking arguments, PackedWeight weight, Tensor dense, const Gpu& gpu) {
+  if (weight.scheme == Scheme::Int4Weight) weight.values = with_vector_rows(weight.values);
   arguments.scales = describe_weight(arguments.weight, weight);
   arguments.dense = rows_of(dense).view(dense);
   gpu.launch_pass(arguments);
@@ -62,12 +63,18 @@ struct Unpack {
 
   [[nodiscard]] Tensor reference() const {
     const reference::NoAutocast no_autocast;
-    if (weight.group == 0)
-      return (weight.values.to(reference::accumulator_dtype(dtype)) * weight.metadata.unsqueeze(1))
-          .to(dtype)
-          .contiguous();
-    const Tensor padded = weight.scheme == Scheme::Sparse ? padded_sparse() : padded_int4();
+    if (packed::word_bytes(packing_of(weight.scheme)) == 0)
+      return (weight.values.to(reference::accumulator_dtype(dtype)) * scales()).to(dtype).contiguous();
+    const Tensor padded = weight.scheme == Scheme::Sparse ? padded_sparse() : padded_groups();
     return padded.narrow_symint(1, 0, columns).clone(at::MemoryFormat::Contiguous);
+  }
+
+  // Of each row, or of each element if they are in blocks.
+  [[nodiscard]] Tensor scales() const {
+    if (weight.group == 0) return weight.metadata.unsqueeze(1);
+    const Tensor of_rows =
+        weight.metadata.repeat_interleave(weight.group, 0).narrow_symint(0, 0, weight.values.sym_size(0));
+    return of_rows.repeat_interleave(weight.group, 1).narrow_symint(1, 0, columns);
   }
 
   [[nodiscard]] Tensor padded_sparse() const {
@@ -77,11 +84,15 @@ struct Unpack {
         .scatter(1, kept_columns(weight.metadata, rows, count), weight.values);
   }
 
-  [[nodiscard]] Tensor padded_int4() const {
+  [[nodiscard]] Tensor int4_numbers() const {
     const Tensor& bytes = weight.values;
-    const c10::SymInt rows = bytes.sym_size(0);
     const Tensor pairs = at::stack({bytes.bitwise_and(15), bytes.bitwise_right_shift(4)}, -1);
-    const Tensor numbers = pairs.reshape_symint({rows, bytes.sym_size(1) / 16, 8, 4}).mT().flatten(1);
+    return pairs.reshape_symint({bytes.sym_size(0), bytes.sym_size(1) / 16, 8, 4}).mT().flatten(1);
+  }
+
+  [[nodiscard]] Tensor padded_groups() const {
+    const Tensor numbers = weight.scheme == Scheme::Int4Weight ? int4_numbers() : weight.values;
+    const c10::SymInt rows = numbers.sym_size(0);
     const auto of_columns = [&](const Tensor& of_groups) {
       return of_groups.narrow_symint(1, 0, rows)
           .t()
@@ -90,7 +101,7 @@ struct Unpack {
     };
     const Tensor zero_points = weight.metadata.bitwise_and(packed::kZeroPointMask);
     const Tensor scales = (weight.metadata - zero_points).view(at::kFloat);
-    return (numbers.to(dtype) - of_columns(zero_points.to(dtype))) * of_columns(scales.to(dtype));
+    return (numbers.to(dtype) - of_columns(zero_points.to(at::kChar).to(dtype))) * of_columns(scales.to(dtype));
   }
 
   [[nodiscard]] Tensor cuda() const {

@@ -13,12 +13,12 @@ from warpgemm._convert.fusion.bytecode import UnfollowableError, is_literal
 from warpgemm._convert.fusion.formulas import is_in_place, operation
 from warpgemm._convert.fusion.guards import Path
 from warpgemm._convert.fusion.methods import Method, Program
-from warpgemm._convert.fusion.norms import is_own_vector, is_root, may_be_norm
+from warpgemm._convert.fusion.norms import Norm, is_own_vector, is_root, may_be_norm
 from warpgemm._convert.fusion.patterns import Fusion
 from warpgemm._convert.fusion.recording import Recording, call_layer, call_unknown
 from warpgemm._convert.fusion.rewriting import Rewriter
 from warpgemm._convert.fusion.signatures import REQUIRED, Signature
-from warpgemm._convert.fusion.steps import Step, compile_graph
+from warpgemm._convert.fusion.steps import Step, ancestors, compile_graph
 from warpgemm._convert.fusion.tracing import Trace, UnfollowableChildError
 from warpgemm._convert.subclasses import original_class, own_class
 from warpgemm._layer import decoding
@@ -77,6 +77,17 @@ class _ModuleRewriter(Rewriter):
 
     def name_of(self, node: fx.Node) -> str:
         return _name_of(node)
+
+    def reader_of(self, norm: Norm) -> fx.Node | None:
+        users = [user for user in norm.result.users if not user.meta.get("is_metadata")]
+        layers = [user.args[1] if user.meta.get("is_mlp") else user.meta.get("first_layer") for user in users]
+        if not layers or not all(isinstance(layer, fx.Node) for layer in layers):
+            return None
+        reader: Any = layers[0]
+        for lookup in ancestors([reader], lambda node: node < min(norm.nodes), most=len(reader.graph.nodes)) or ():
+            if lookup > min(norm.nodes):  # which changes nothing, and so can move up
+                min(norm.nodes).prepend(lookup)
+        return reader  # type: ignore[no-any-return]
 
     def note(self, step: Step) -> None:
         # A sum and a norm gain too little to be worth following a whole block for.

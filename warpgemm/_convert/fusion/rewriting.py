@@ -45,6 +45,10 @@ class Rewriter(MlpRewriter):
         """Of a layer, for people."""
         return node.name
 
+    def reader_of(self, norm: Norm) -> Node | None:
+        """The module of the first layer that multiplies the norm's result, if only fused steps read that."""
+        return None
+
     def note(self, step: Step) -> None:
         """Called with each step that has been fused."""
 
@@ -95,10 +99,12 @@ class Rewriter(MlpRewriter):
         is_only_read = all(user in sums or self._is_product(user) for user in later)
         # An argument that no connection goes round here probably has one in the caller, which may write `x += ...`.
         may_change = not is_only_read or (x.op == "placeholder" and not sums)
-        function = functools.partial(normalize, norm.formula, self._feeds_only_products(norm.result), may_change)
+        feeds_products = self._feeds_only_products(norm.result)
+        function = functools.partial(normalize, norm.formula, feeds_products, may_change)
+        parameters = (norm.weight, norm.bias, self.reader_of(norm) if feeds_products else None)
         # The fused sum is no ancestor of the norm in autograd's graph, which only code outside could notice.
         if _is_sum(x) and is_only_read and others == later:
-            args = (*x.args, norm.weight, norm.bias)
+            args = (*x.args, *parameters)
             yield Step(f"{norm.formula}(x + residual)", function, args, norm.nodes | {x}, outputs)
-        args = (x, None, norm.weight, norm.bias)
+        args = (x, None, *parameters)
         yield Step(str(norm.formula), function, args, norm.nodes, outputs, takers=sums if is_only_read else ())

@@ -105,7 +105,7 @@ def replace(step: Step, is_layer: Callable[[Node], bool]) -> bool:
     with graph.inserting_before(place):
         call = graph.call_function(_with_fallback(step, inputs), (*step.args, *inputs))
         results = [graph.call_function(operator.getitem, (call, number)) for number in range(len(step.outputs))]
-    call.meta.update(has_no_effect=True, multiplies=bool(step.layers))
+    call.meta.update(has_no_effect=True, multiplies=bool(step.layers), first_layer=next(iter(step.layers), None))
     for old, new in zip(step.outputs, results, strict=True):
         new.meta.update({key: old.meta[key] for key in ("example_value", "scopes") if key in old.meta})
         if old in nodes:

@@ -35,9 +35,8 @@ WARPGEMM_DEVICE void copy_async(char* to, const char* from) {
 }
 
 // The same for 4 bytes, from Sm80 on.
-WARPGEMM_DEVICE void copy_word_async(char* to, const char* from, int valid_bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid_bytes)
-               : "memory");
+WARPGEMM_DEVICE void copy_word_async(SharedAddress to, const void* from, int valid_bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(valid_bytes) : "memory");
 }
 
 WARPGEMM_DEVICE void commit_copies() {

@@ -48,19 +48,26 @@ class Unpack {
     }
   }
 
-  // For the group that a word of int4 metadata describes.
-  WARPGEMM_DEVICE explicit Unpack(std::uint32_t metadata) : zero_(pick_bytes(metadata, kBase, 0x5050)) {
+  // For the group that a word of metadata describes.
+  WARPGEMM_DEVICE Unpack(std::uint32_t metadata, Packing packing)
+      : zero_(packing == Packing::Int4 ? pick_bytes(metadata, kBase, 0x5050) : bytes(pick_bytes(metadata, 0, 0))) {
     const float scale = __uint_as_float(metadata & ~packed::kZeroPointMask);
     scale_ = ElementTraits<Half>::pack(scale, scale);
   }
 
   // The numbers at bits 4 j and 4 j + 16 of a word, less the zero point, times the scale.
   WARPGEMM_DEVICE std::uint32_t int4_pair(std::uint32_t word, int j) const {
-    const Halves raised = halves(mask_and_flip<0x000f000f>(word >> 4 * j, kBase));
-    return bits(__hmul2(__hsub2(raised, halves(zero_)), halves(scale_)));
+    return scaled(mask_and_flip<0x000f000f>(word >> 4 * j, kBase));
   }
 
+  // The same for the signed bytes 0 and 2. Even bf16 holds the difference of two bytes exactly.
+  WARPGEMM_DEVICE std::uint32_t int8_pair(std::uint32_t word) const { return scaled(bytes(word)); }
+
  private:
+  WARPGEMM_DEVICE std::uint32_t scaled(std::uint32_t pair) const {
+    return bits(__hmul2(__hsub2(halves(pair), halves(zero_)), halves(scale_)));
+  }
+
   std::uint32_t zero_, scale_;
 };
 

@@ -32,18 +32,27 @@ struct Packed {};
 template <class Narrow, class Half>
 struct Scaled {};
 
+// A product of e4m3 elements, whose main loop scales the sum of each 128 k.
+template <class Half>
+struct BlockScaled {};
+
 template <class Element>
 inline constexpr Packing kPackingOf = Packing::None;
 template <Packing How, class Half>
 inline constexpr Packing kPackingOf<Packed<How, Half>> = How;
+template <class Half>
+inline constexpr Packing kPackingOf<BlockScaled<Half>> = Packing::Float8Blocks;
+
+template <class Element>
+inline constexpr bool kIsBlockScaled = kPackingOf<Element> == Packing::Float8Blocks;
 
 // An instruction takes a sparse operand, or one in registers, only as its A. So with a packed B the operands are
 // swapped, and the accumulator is transposed.
 template <class Element>
-inline constexpr bool kIsPacked = kPackingOf<Element> != Packing::None;
+inline constexpr bool kIsPacked = kPackingOf<Element> != Packing::None && !kIsBlockScaled<Element>;
 
 template <class Element>
-inline constexpr bool kIsScaled = false;
+inline constexpr bool kIsScaled = kIsBlockScaled<Element>;
 template <class Narrow, class Half>
 inline constexpr bool kIsScaled<Scaled<Narrow, Half>> = true;
 
@@ -121,6 +130,9 @@ struct ElementTraits<Scaled<Narrow, Half>> : ElementTraits<Half> {
   using Stored = typename ElementTraits<Narrow>::Stored;
 };
 
+template <class Half>
+struct ElementTraits<BlockScaled<Half>> : ElementTraits<Scaled<Float8E4M3, Half>> {};
+
 template <class Element>
 using ResultOf = typename ElementTraits<Element>::Result;
 
@@ -129,6 +141,16 @@ using AccOf = typename ElementTraits<Element>::Acc;
 
 template <class Element>
 inline constexpr int kBytesOf = sizeof(typename ElementTraits<Element>::Stored);
+
+// Calls `use` with a value of the float type that `type` names.
+auto with_float_type(DataType type, auto use) {
+  switch (type) {
+    case DataType::Float16: return use(Float16());
+    case DataType::BFloat16: return use(BFloat16());
+    case DataType::Float32: return use(float());
+    default: return use(double());
+  }
+}
 
 // The 16-bit types go through intrinsics, since PyTorch's build flags switch off their conversion operators.
 WARPGEMM_HOST_DEVICE float widen(Float16 value) { return __half2float(value); }

@@ -55,11 +55,12 @@ enum class MatrixLayout : std::uint8_t { RowMajor, ColumnMajor };
 // Which of an operand's two dimensions is contiguous in memory: K, or the other one (M for A, N for B).
 enum class Major : std::uint8_t { K, MN };
 
-// How a weight is stored beside 16-bit activations. core/packing.h gives the formats.
-enum class Packing : std::uint8_t { None, Sparse, Int8, Int4 };
+// How a weight is stored, where the main loop must know. core/packing.h gives the formats.
+enum class Packing : std::uint8_t { None, Sparse, Int8, Int4, Int8Groups, Float8Blocks };
 
 // Indexed by Packing.
-inline constexpr std::array<std::string_view, 4> kPackingNames = {"dense", "sparse", "int8_weight", "int4_weight"};
+inline constexpr std::array<std::string_view, 6> kPackingNames = {
+    "dense", "sparse", "int8_weight", "int4_weight", "int8_grouped_weight", "fp8_block"};
 
 constexpr std::string_view name_of(Packing value) { return kPackingNames.at(static_cast<std::size_t>(value)); }
 

@@ -90,6 +90,16 @@ struct PackedLayout {
   }
 };
 
+// The fp32 scales of a stage of block-scaled operands, which begin at its byte `Start`. Each of `Blocks` runs of 128 k
+// has one for each of A's `Rows`, and one for all of B's.
+template <int Rows, int Blocks, int Start>
+struct BlockScalesLayout {
+  static constexpr int kBytes = round_up(Blocks * (Rows + 1) * 4, 8 * 128);
+
+  static WARPGEMM_HOST_DEVICE constexpr int of_a(int row, int block) { return Start + (block * Rows + row) * 4; }
+  static WARPGEMM_HOST_DEVICE constexpr int of_b(int block) { return of_a(block, Blocks); }
+};
+
 // The same k-tile for SIMT, and for WMMA, which computes its own addresses and cannot follow a swizzle: 16 bytes of
 // padding after each line spread a column over the banks instead.
 template <int Rows, Major MajorDimension, int ElementBytes>

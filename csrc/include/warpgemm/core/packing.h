@@ -1,7 +1,7 @@
 // The stored forms of a packed weight of N rows and K columns. Users keep them in files, so they never change.
 //
-// Each has a row of values for each row of the weight. Two also have metadata: a word for each row in each group of
-// columns, stored by group, so that any run of rows is contiguous. Rows of both are padded to whole vectors.
+// Each has a row of values for each row of the weight. Three also have metadata: a word for each row in each group
+// of columns, stored by group, so that any run of rows is contiguous. Rows of both are padded to whole vectors.
 //
 //   Sparse  values    the two kept elements of each four, in order
 //           metadata  64 bits for 64 columns, four for each four columns, lowest first: the index of the first kept
@@ -10,6 +10,9 @@
 //   Int4    values    numbers from 0 to 15, in blocks of 32 columns and four 32-bit words: column 8 j + 2 t + h of a
 //                     block is in word t, at bit 4 j + 16 h. So a shift and a mask give two adjacent columns
 //           metadata  an fp32 scale whose lowest byte is replaced by the zero point, for 32, 64 or 128 columns
+//
+// Int8Groups has the values of Int8, and the metadata of Int4 with a signed zero point. Float8Blocks has e4m3 values,
+// unpadded, and a row-major matrix of fp32 scales, one for each 128 x 128 of them. Its activations are e4m3 too.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +22,11 @@
 
 namespace warpgemm::packed {
 
-inline constexpr int kSparseGroup = 64, kSmallestGroup = 32, kLargestGroup = 128;
+inline constexpr int kSparseGroup = 64, kSmallestGroup = 32, kLargestGroup = 128, kScaledBlock = 128;
+
+WARPGEMM_HOST_DEVICE constexpr bool has_zero_points(Packing packing) {
+  return packing == Packing::Int4 || packing == Packing::Int8Groups;
+}
 
 // The logarithm of 32, 64 or 128.
 WARPGEMM_HOST_DEVICE constexpr int group_bits(int group) { return 5 + (group / 64); }
@@ -33,7 +40,7 @@ WARPGEMM_HOST_DEVICE constexpr int columns_per_value(Packing packing) {
 // Of metadata; zero if there is none.
 WARPGEMM_HOST_DEVICE constexpr int word_bytes(Packing packing) {
   if (packing == Packing::Sparse) return 8;
-  return packing == Packing::Int4 ? 4 : 0;
+  return has_zero_points(packing) ? 4 : 0;
 }
 
 // In a row of values. `Size` may be symbolic.

@@ -19,12 +19,13 @@ struct Term {
   bool operator==(const Term&) const = default;
 };
 
-// Three weights that stand for one b. Each begins at a multiple of kRowStep, so that no tile lies in two of them.
+// Two or three weights that stand for one b. Each begins at a multiple of kRowStep, and no tile lies in two.
 struct WeightStack {
   static constexpr int kWeights = 3, kRowStep = 128;
 
   std::array<Matrix, kWeights - 1> below;  // the Problem's b is the first
   std::array<int, kWeights> rows{};
+  std::array<Matrix, kWeights - 1> metadata;  // of those below, if they are packed
 
   bool operator==(const WeightStack&) const = default;
   explicit operator bool() const { return rows[0] > 0; }
@@ -32,6 +33,8 @@ struct WeightStack {
   [[nodiscard]] int first_row(int weight) const {
     return weight == 0 ? 0 : first_row(weight - 1) + round_up(rows.at(weight - 1), kRowStep);
   }
+  // For a loader: where each weight but the first begins, which for an absent one is never.
+  [[nodiscard]] int start(int weight) const { return rows.at(weight) > 0 ? first_row(weight) : INT_MAX; }
   [[nodiscard]] int total_rows() const { return first_row(kWeights - 1) + rows.back(); }
 };
 
@@ -52,13 +55,17 @@ struct Problem {
   Matrix metadata;
   int group = 0;
 
+  // For Float8Blocks, m x the blocks of K, column-major. `metadata` then has b's scales, a row for each block of its
+  // rows.
+  Matrix a_scales;
+
   // Optional, in device memory, for sizes that the host does not know. Tiles from row `*row_limit` on are skipped, and
   // K ends at `*k_limit`, which is a multiple of kLimitStep.
   const int *row_limit = nullptr, *k_limit = nullptr;
   static constexpr int kLimitStep = 128;
 
   // Optional, and only for the dense Hopper loop, which can read kMostMatrices matrices as b in all. A stack's terms
-  // have one b, of n rows.
+  // have one b, of n rows. A stack alone may also be of integers with zero points.
   std::array<Term, 3> terms;
   WeightStack stack;
   static constexpr int kMostMatrices = 4;
@@ -81,6 +88,16 @@ struct Problem {
     return {groups ? batch : 1, ceil_div(k, group), packed::word_count(packing, n)};
   }
   [[nodiscard]] Extent output_extent() const { return {batch, m, n}; }
+
+  // The product with one weight of the stack, whose b is absent if there is no such weight.
+  [[nodiscard]] Problem stacked_weight(int weight) const {
+    Problem own = *this;
+    own.n = stack ? stack.rows.at(weight) : n;
+    if (weight == 0) return own;
+    own.b = stack.below.at(weight - 1);
+    own.metadata = stack.metadata.at(weight - 1);
+    return own;
+  }
 
   // For the planner: the batch that a grouped product would be if its groups were equal, and each were `slack` longer.
   [[nodiscard]] Problem as_batch(int slack = 0) const {

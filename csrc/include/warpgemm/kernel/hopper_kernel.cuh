@@ -23,8 +23,8 @@ class HopperKernel {
   using Mainloop = MainloopType;
   using Epilogue = EpilogueType;
   using Arguments = typename Scheduler::Arguments;
-  static constexpr bool kTakesTerms =
-      requires { requires Mainloop::Loader::kTakesTerms; } && !Scheduler::kReadsMemory;  // and a stack
+  static constexpr bool kTakesTerms = requires { requires Mainloop::Loader::kTakesTerms; } && !Scheduler::kReadsMemory;
+  static constexpr bool kTakesStack = requires { requires Mainloop::Loader::kTakesStack; } && !Scheduler::kReadsMemory;
   static constexpr bool kGathers = mainloop::kGathersRows<typename Mainloop::Config>;
   static constexpr bool kHasDirectIo = Mainloop::Config::kHasDirectIo && !Epilogue::kRequiresTma;
 
@@ -35,6 +35,7 @@ class HopperKernel {
   using Accumulator = typename Mainloop::Accumulator;
   using RowSums = typename Mainloop::RowSums;
   static constexpr bool kSwaps = Mainloop::kSwapsOperands, kIsPingPong = Mainloop::kIsPingPong;
+  static constexpr bool kCopies = Mainloop::kCopyingWarps > 0;
   static constexpr int kConsumerWarps = Mainloop::kConsumerWarps, kAccumulators = Epilogue::kAccumulators;
   static_assert(kAccumulators == Mainloop::kAccumulators);
 
@@ -96,7 +97,7 @@ class HopperKernel {
     const bool uses_tma = epilogue::can_use_tma(epilogue, output, ElementTraits<ResultOf<Element>>::kType) &&
                           epilogue::contains(Config::kStagedActivations, epilogue::activation_of(epilogue));
     if (!Scheduler::accepts(problem, arguments) || !(uses_tma || kHasDirectIo)) return cudaErrorInvalidValue;
-    if (problem.has_terms_or_stack() && !kTakesTerms) return cudaErrorInvalidValue;
+    if ((problem.terms[0].k > 0 && !kTakesTerms) || (problem.stack && !kTakesStack)) return cudaErrorInvalidValue;
 
     Params params{.scheduler = Scheduler::make_params(problem, arguments, queue.sm_count),
                   .uses_tma = uses_tma,
@@ -126,7 +127,7 @@ class HopperKernel {
     const bool multicasts = Mainloop::multicasts(params.loader);
     set_up(params, shared, warp);
     // A producer needs only the barriers that it has initialised, unless it multicasts or shares them with others.
-    const bool has_waited = kGathers && !multicasts;
+    const bool has_waited = kCopies && !multicasts;
     if (has_waited) __syncthreads();
     if (warp >= kConsumerWarps) {
       if (!has_waited) multicasts ? arch::arrive_in_cluster() : arch::arrive_threads<kThreads>(kSetUpBarrier);
@@ -174,8 +175,8 @@ class HopperKernel {
   static WARPGEMM_DEVICE void set_up(const Params& params, char* shared, int warp) {
     if (is_producer(warp)) {
       const auto pipeline = mainloop_storage(shared).pipeline(params.loader);
-      constexpr int kArrivals = kGathers ? 1 + Mainloop::kProducerWarps * kWarpSize : 1;
-      if (!kGathers || warp == kConsumerWarps)
+      constexpr int kArrivals = 1 + Mainloop::kCopyingWarps * kWarpSize;
+      if (!kCopies || warp == kConsumerWarps)
         pipeline.init(warp - kConsumerWarps, Mainloop::kWarpsReadingStage, kArrivals);
     } else if (warp == 1) {
       arch::by_one_lane([&] {

@@ -26,12 +26,12 @@ class GatheringStageLoader : public DenseStageLoader<LayoutA, LayoutB, Repeats, 
   }
 
   // The rows of A that a thread copies from, throughout a tile. Past the group's end they are negative.
-  struct OwnRows {
+  struct Sources {
     int rows[kPasses];
   };
 
-  WARPGEMM_DEVICE OwnRows own_rows(OperandOrigins tile) const {
-    OwnRows own;
+  WARPGEMM_DEVICE Sources sources_of(OperandOrigins tile) const {
+    Sources own;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int row = tile.a.row + pass * kRowsAtOnce + line();
@@ -42,7 +42,7 @@ class GatheringStageLoader : public DenseStageLoader<LayoutA, LayoutB, Repeats, 
 
   // By the whole warpgroup. Eight lanes copy each line, with zeros past K. A line without a source keeps what it held,
   // and its results are never stored. A lone warp issues slowly, so the rows wait in registers.
-  WARPGEMM_DEVICE void gather(arch::SharedAddress stage, int k_tile, const OwnRows& own) const {
+  WARPGEMM_DEVICE void copy(arch::SharedAddress stage, int k_tile, const Sources& own) const {
     const int along = static_cast<int>(threadIdx.x % kLanesOfRow) * (kVectorBytes / LayoutA::kElementBytes);
 #pragma unroll
     for (int repeat = 0; repeat < Repeats; ++repeat) {

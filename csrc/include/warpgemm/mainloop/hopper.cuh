@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "warpgemm/mainloop/block_scaled_loader.cuh"
 #include "warpgemm/mainloop/gathering_loader.cuh"
 #include "warpgemm/mainloop/mainloop.h"
 #include "warpgemm/mainloop/pipeline.cuh"
@@ -38,6 +39,15 @@ template <class Config, class Group, class Narrow, class Half>
 struct HopperOperands<Config, Group, Scaled<Narrow, Half>, Major::K, Major::K, 1>
     : HopperOperands<Config, Group, Narrow, Major::K, Major::K, 1> {};
 
+template <class Config, class Group, class Half>
+struct HopperOperands<Config, Group, BlockScaled<Half>, Major::K, Major::K, 1>
+    : HopperOperands<Config, Group, Float8E4M3, Major::K, Major::K, 1> {
+  using LayoutA = OperandLayout<Config::Tile::kM, Major::K, 1>;
+  using LayoutB = OperandLayout<Config::Tile::kN, Major::K, 1>;
+  using Loader = BlockScaledStageLoader<LayoutA, LayoutB, Config::Tile::kK, typename Config::Cluster>;
+  using GroupTile = warp::Float8WgmmaTile<Group, Float8E4M3, LayoutA, LayoutB, typename Loader::Scales>;
+};
+
 template <class Config, class Group, Packing How, class Half>
 struct HopperOperands<Config, Group, Packed<How, Half>, Major::K, Major::K, 1> {
   using Tile = typename Config::Tile;
@@ -55,9 +65,14 @@ struct HopperOperands<Config, Group, Packed<How, Half>, Major::K, Major::K, 1> {
 
 // One producer keeps up with a tile of 128 x 64. More are slower there: its steady pace keeps neighbouring blocks in
 // step, so that L2 merges their requests.
-template <class Config, class Tile = typename Config::Tile>
+template <class Config, class Element, class Tile = typename Config::Tile>
 inline constexpr int kProducerWarpsFor =
-    kGathersRows<Config> ? arch::kWarpgroupWarps : (Tile::kM * Tile::kN < 128 * 64 ? 2 : 1);
+    kGathersRows<Config> ? arch::kWarpgroupWarps : (Tile::kM * Tile::kN < 128 * 64 || kIsBlockScaled<Element> ? 2 : 1);
+
+// Block scales have a warp of their own: one that also started TMA's loads would take longer than a k-tile's products.
+template <class Config, class Element>
+inline constexpr int kCopyingWarpsFor =
+    kGathersRows<Config> ? arch::kWarpgroupWarps : (kIsBlockScaled<Element> ? 1 : 0);
 
 // A Config gives:
 //   Tile             a block's M x N of accumulators, and a stage's K in lines of 128 bytes of A
@@ -73,7 +88,7 @@ inline constexpr int kProducerWarpsFor =
 template <class ConfigType, class ElementType, Major MajorA, Major MajorB, int Accumulators,
           class DelayInjection = arch::NoDelays>
 struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Tile, kIsPacked<ElementType>>,
-                          kProducerWarpsFor<ConfigType>> {
+                          kProducerWarpsFor<ConfigType, ElementType>, kCopyingWarpsFor<ConfigType, ElementType>> {
   using Roles = typename Hopper::WarpRoles;
   using Config = ConfigType;
   using Element = ElementType;
@@ -101,7 +116,7 @@ struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Ti
   using RowSums =
       std::conditional_t<kSumsRows, warp::RowSums<Element, typename Operands::LayoutA, Accumulator::kFragments, 64>,
                          warp::NoRowSums>;
-  using Stages = Pipeline<kGathersRows<Config> ? 1 : Roles::kProducerWarps, (kMulticastSize > 1), Delays>;
+  using Stages = Pipeline<(Roles::kCopyingWarps > 0) ? 1 : Roles::kProducerWarps, (kMulticastSize > 1), Delays>;
   static_assert(StageLoader<Loader>);
   static_assert(!(kIsPingPong && GroupTile::kIsSynchronous), "it needs another consumer's products to fill its waits");
 
@@ -128,27 +143,30 @@ struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Ti
 
     WARPGEMM_DEVICE void load(OperandOrigins tile, scheduler::KRange k, int rank) {
       const Stages pipeline = storage_.pipeline(loader_);
-      const auto own_rows = [&] {
-        if constexpr (kGathersRows<Config>)
-          return loader_.own_rows(tile);
-        else
-          return 0;
-      }();
+      const auto each_k_tile = [&](auto fill) {
 #pragma unroll 1
-      for (int i = 0; i < k.count; ++i, pipeline.advance(state_)) {
-        const auto stage = [&] { return storage_.stages + state_.stage * Loader::kBytes; };
-        const auto load = [&](arch::Mbarrier full) { loader_.load(stage(), tile, k.first + i, rank, full); };
-        if constexpr (kGathersRows<Config>) {
-          pipeline.fill_together(index_ == 0, state_, loader_.arriving_bytes(tile), load,
-                                 [&] { loader_.gather(stage(), k.first + i, own_rows); });
-        } else {
-          pipeline.fill(index_, state_, loader_.arriving_bytes(tile), load);
-        }
+        for (int i = 0; i < k.count; ++i, pipeline.advance(state_)) fill(k.first + i);
+      };
+      const auto stage = [&] { return storage_.stages + state_.stage * Loader::kBytes; };
+      const auto by_tma = [&](int k_tile) {
+        pipeline.fill(index_, state_, loader_.arriving_bytes(tile),
+                      [&](arch::Mbarrier full) { loader_.load(stage(), tile, k_tile, rank, full); });
+      };
+      if constexpr (Roles::kCopyingWarps == 0) {
+        each_k_tile(by_tma);
+      } else if (index_ < Roles::kProducerWarps - Roles::kCopyingWarps) {
+        each_k_tile(by_tma);
+      } else {
+        const auto sources = loader_.sources_of(tile);
+        each_k_tile([&](int k_tile) {
+          if (Roles::kCopyingWarps == Roles::kProducerWarps && index_ == 0) by_tma(k_tile);
+          pipeline.fill_by_copies(state_, [&] { loader_.copy(stage(), k_tile, sources); });
+        });
       }
     }
 
     WARPGEMM_DEVICE void drain() const {
-      if constexpr (kGathersRows<Config>) arch::commit_copies(), arch::wait_copies<0>();
+      if constexpr (Roles::kCopyingWarps > 0) arch::commit_copies(), arch::wait_copies<0>();
       storage_.pipeline(loader_).drain(index_, state_);
     }
 

@@ -65,10 +65,10 @@ class Pipeline {
     });
   }
 
-  // The same for a stage that several warps fill together. All their threads also call `copy`, which uses cp.async.
-  WARPGEMM_DEVICE void fill_together(bool is_leader, State at, int bytes, auto load, auto copy) const {
-    static_assert(Producers == 1);
-    is_leader ? fill(0, at, bytes, load) : wait_empty(at);
+  // Producer warp that fills a part of every stage with cp.async: waits for it to be empty, and all lanes call `copy`.
+  // Each lane is one of the stage's filling arrivals.
+  WARPGEMM_DEVICE void fill_by_copies(State at, auto copy) const {
+    wait_empty(at);
     copy();
     full_[at.stage].arrive_after_copies();
   }

@@ -91,8 +91,7 @@ class WordLoader {
 #pragma unroll
       for (int rows = 0; rows < Layout::kRows; rows += Layout::kLineElements) {
         const int elements = IsWhole ? 2 : (k < k_left_ ? min(max(rows_left_ - rows, 0), 2) : 0);
-        arch::copy_word_async(to + Layout::unswizzled(rows, k), reinterpret_cast<const char*>(from_ + rows),
-                              2 * elements);
+        arch::copy_word_async(arch::shared_address(to + Layout::unswizzled(rows, k)), from_ + rows, 2 * elements);
       }
     }
     k_left_ -= Layout::kTileK;

@@ -107,6 +107,20 @@ class RowLoader {
   int edge_row_, edge_bytes_;
 };
 
+// Which of several ranges a coordinate lies in, given where each but the first starts, and how far in it lies.
+struct Place {
+  int index = 0, offset;
+
+  template <int Count>
+  WARPGEMM_DEVICE Place(const int (&starts)[Count], int coordinate) : offset(coordinate) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      index = coordinate >= starts[i] ? i + 1 : index;
+      offset = coordinate >= starts[i] ? coordinate - starts[i] : offset;
+    }
+  }
+};
+
 // A stage is A's tile, then B's, `Repeats` times over along K. With two `Weights`, half of B's rows come from b and
 // half from b2, so that one thread holds both accumulators of an output. The k-tiles run through segments: the K of a
 // and b, then that of a2 and b2, and then that of each term.
@@ -118,6 +132,7 @@ class DenseStageLoader {
 
  public:
   static constexpr bool kTakesTerms = kMaps == Problem::kMostMatrices;  // a weight's gradient has none
+  static constexpr bool kTakesStack = kTakesTerms && Weights == 1;
   static constexpr int kRepeatBytes = LayoutA::kBytes + LayoutB::kBytes;
   static constexpr int kBytes = Repeats * kRepeatBytes, kTileK = Repeats * LayoutA::kTileK;
 
@@ -128,7 +143,7 @@ class DenseStageLoader {
     if (stack && (Weights == 2 || WeightStack::kRowStep % LayoutB::kRows != 0)) return cudaErrorInvalidValue;
     evicts_b_first_ = evicts_b_first;
     std::ranges::fill(segment_starts_, INT_MAX);
-    for (int i = 1; i < WeightStack::kWeights; ++i) stack_starts_[i - 1] = stack ? stack.first_row(i) : INT_MAX;
+    for (int i = 1; i < WeightStack::kWeights; ++i) stack_starts_[i - 1] = stack.start(i);
     stacked_maps_ = stack ? WeightStack::kWeights - 1 : 0;
 
     cudaError_t error = cudaSuccess;
@@ -188,25 +203,11 @@ class DenseStageLoader {
   }
 
  private:
-  // Which of several ranges a coordinate lies in, given where each but the first starts, and how far in it lies.
-  struct Place {
-    int index = 0, offset;
-
-    template <int Count>
-    WARPGEMM_DEVICE Place(const int (&starts)[Count], int coordinate) : offset(coordinate) {
-#pragma unroll
-      for (int i = 0; i < Count; ++i) {
-        index = coordinate >= starts[i] ? i + 1 : index;
-        offset = coordinate >= starts[i] ? coordinate - starts[i] : offset;
-      }
-    }
-  };
-
   // Calls `use(repeat, segment, the index of B's first map, B's position in that map)`.
   template <class Use>
   WARPGEMM_DEVICE void each_repeat(OperandOrigins tile, int k_tile, Use use) const {
     const Place segment(segment_starts_, k_tile), weight(stack_starts_, tile.b.row);
-    const bool is_stacked = kTakesTerms && Weights == 1 && segment.index == 0;
+    const bool is_stacked = kTakesStack && segment.index == 0;
     const int map = is_stacked ? weight.index : segment.index * Weights + (kTakesTerms ? stacked_maps_ : 0);
     const Position of_b{tile.b.batch, is_stacked ? weight.offset : tile.b.row, tile.b.column + segment.offset * kTileK};
 #pragma unroll
@@ -230,17 +231,24 @@ class PackedStageLoader {
 
  public:
   static constexpr int kBytes = Repeats * LayoutA::kBytes + LayoutB::kBytes, kTileK = LayoutB::kTileK;
-  static_assert(LayoutB::kPacking != Packing::Int4 || kTileK % packed::kLargestGroup == 0);
+  static constexpr bool kTakesStack = packed::has_zero_points(LayoutB::kPacking);
+  static_assert(!packed::has_zero_points(LayoutB::kPacking) || kTileK % packed::kLargestGroup == 0);
 
   cudaError_t encode(const Problem& problem, bool evicts_b_first) {
     if (problem.k == 0) return cudaSuccess;
     evicts_b_first_ = evicts_b_first;
-    if (const cudaError_t error = a_.encode(0, problem.a, problem.a_extent(), problem.groups)) return error;
-    if (const cudaError_t error = LoaderB::encode(values_, problem.b, problem.b_extent())) return error;
     groups_ = kHasMetadata ? kTileK / problem.group : 0;
-    if (!kHasMetadata) return cudaSuccess;
-    return arch::encode_tensor_map(metadata_, problem.metadata, problem.metadata_extent(),
-                                   {.rows = groups_, .columns = LayoutB::kRows, .is_swizzled = false});
+    cudaError_t error = a_.encode(0, problem.a, problem.a_extent(), problem.groups);
+    for (int i = 0; i < kWeights && error == cudaSuccess; ++i) {
+      const Problem own = problem.stacked_weight(i);
+      if (i > 0) stack_starts_[i - 1] = problem.stack.start(i);
+      error = LoaderB::encode(values_[i], own.b, own.b_extent());
+      if (kHasMetadata && own.b && error == cudaSuccess) {
+        error = arch::encode_tensor_map(metadata_[i], own.metadata, own.metadata_extent(),
+                                        {.rows = groups_, .columns = LayoutB::kRows, .is_swizzled = false});
+      }
+    }
+    return error;
   }
 
   WARPGEMM_DEVICE int arriving_bytes(OperandOrigins tile) const {
@@ -249,16 +257,17 @@ class PackedStageLoader {
 
   WARPGEMM_DEVICE void prefetch_maps() const {
     a_.prefetch_maps();
-    arch::prefetch_tensor_map(values_);
-    if (kHasMetadata) arch::prefetch_tensor_map(metadata_);
+    arch::prefetch_tensor_map(values_[0]);
+    if (kHasMetadata) arch::prefetch_tensor_map(metadata_[0]);
   }
 
   WARPGEMM_DEVICE void load(arch::SharedAddress stage, OperandOrigins tile, int k_tile, int rank,
                             arch::Mbarrier full) const {
     const arch::SharedAddress b = stage + Repeats * LayoutA::kBytes;
-    LoaderB::load(b, values_, values_box(tile, k_tile), rank, full, evicts_b_first_);
+    const Boxes boxes = boxes_of(tile, k_tile);
+    LoaderB::load(b, values_[boxes.weight], boxes.values, rank, full, evicts_b_first_);
     if (kHasMetadata)
-      arch::tma_load(b + LayoutB::word_offset(0, 0), metadata_, metadata_box(tile, k_tile), full, evicts_b_first_);
+      arch::tma_load(b + LayoutB::word_offset(0, 0), metadata_[boxes.weight], boxes.metadata, full, evicts_b_first_);
 #pragma unroll
     for (int repeat = 0; repeat < Repeats; ++repeat)
       a_.load(stage + repeat * LayoutA::kBytes, 0, tile.a, k_tile * kTileK + repeat * LayoutA::kTileK, rank, full);
@@ -270,21 +279,31 @@ class PackedStageLoader {
   }
 
   WARPGEMM_DEVICE void prefetch_b(OperandOrigins tile, int k_tile, int rank) const {
-    LoaderB::prefetch(values_, values_box(tile, k_tile), rank);
-    if (kHasMetadata) arch::tma_prefetch(metadata_, metadata_box(tile, k_tile));
+    const Boxes boxes = boxes_of(tile, k_tile);
+    LoaderB::prefetch(values_[boxes.weight], boxes.values, rank);
+    if (kHasMetadata) arch::tma_prefetch(metadata_[boxes.weight], boxes.metadata);
   }
 
  private:
-  static WARPGEMM_DEVICE Position values_box(OperandOrigins tile, int k_tile) {
-    return tile.b.moved(0, k_tile * LayoutB::Values::kTileK);
-  }
-  WARPGEMM_DEVICE Position metadata_box(OperandOrigins tile, int k_tile) const {
-    return {tile.metadata, k_tile * groups_, tile.b.row};
+  static constexpr int kWeights = kTakesStack ? WeightStack::kWeights : 1;
+
+  struct Boxes {
+    int weight;
+    Position values, metadata;
+  };
+
+  WARPGEMM_DEVICE Boxes boxes_of(OperandOrigins tile, int k_tile) const {
+    const Place weight(stack_starts_, tile.b.row);
+    const int row = kTakesStack ? weight.offset : tile.b.row;
+    return {.weight = kTakesStack ? weight.index : 0,
+            .values = {tile.b.batch, row, tile.b.column + k_tile * LayoutB::Values::kTileK},
+            .metadata = {tile.metadata, k_tile * groups_, row}};
   }
 
   RowLoader<LayoutA, Cluster, 1> a_;
-  CUtensorMap values_, metadata_;
-  int groups_;  // in a k-tile
+  CUtensorMap values_[kWeights], metadata_[kWeights];
+  int stack_starts_[WeightStack::kWeights - 1];  // in rows of B
+  int groups_;                                   // in a k-tile
   bool evicts_b_first_;
 };
 

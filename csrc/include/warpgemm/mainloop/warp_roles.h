@@ -6,8 +6,9 @@
 
 namespace warpgemm::mainloop {
 
-// `Acc` is the shape of the block's accumulator, whose M runs along wgmma's 64 rows.
-template <Schedule How, class Acc, int ProducerWarps>
+// `Acc` is the shape of the block's accumulator, whose M runs along wgmma's 64 rows. The last `CopyingWarps` of the
+// producers fill a part of each stage with cp.async, and then only the first uses TMA.
+template <Schedule How, class Acc, int ProducerWarps, int CopyingWarps = 0>
 struct WarpRoles {
   using AccShape = Acc;
   static constexpr bool kIsPingPong = How == Schedule::PingPong;
@@ -23,7 +24,7 @@ struct WarpRoles {
   // A single consumer needs no more registers than it starts with. Beside more, the producers are a whole warpgroup,
   // which gives its registers away.
   static constexpr bool kMovesRegisters = kConsumers > 1;
-  static constexpr int kProducerWarps = ProducerWarps;
+  static constexpr int kProducerWarps = ProducerWarps, kCopyingWarps = CopyingWarps;
   static constexpr int kThreads =
       (kConsumerWarps + (kMovesRegisters ? arch::kWarpgroupWarps : kProducerWarps)) * kWarpSize;
   static constexpr int kAccRegisters = kGroupRows * Acc::kN / arch::kWarpgroupSize;

@@ -25,11 +25,29 @@ WARPGEMM_HOST_DEVICE constexpr float largest_value(DataType type) {
   return type == DataType::Float8E4M3 ? 448 : 57344;
 }
 
-// quantized = values / scales, rounded, where each row's scale takes its largest magnitude to the type's.
+// Rows that were divided by their scales, and rounded. A scale takes the largest magnitude under it to the type's.
+struct EightBits {
+  Matrix values;
+  Matrix scales;           // fp32, with a row for each row
+  bool in_blocks = false;  // whether each packed::kScaledBlock columns have their own; otherwise there is one
+};
+
+// There must be some columns.
 struct RowQuantization {
   int rows = 0, columns = 0;
-  Matrix values, quantized;
-  Matrix scales;  // fp32, rows x 1
+  Matrix values;
+  Matrix up;  // optional, for 16-bit values: then it quantizes activation(values) * up
+  Activation activation = Activation::None;
+  EightBits quantized;
+};
+
+// output[row, j] = input[row, orders[the row's group, j]], for 16-bit elements.
+struct ColumnPermutation {
+  int rows = 0, columns = 0;
+  Matrix input, output;
+  Matrix orders;  // int32
+  int groups = 1;
+  const int* ends = nullptr;  // of the groups of rows, rising; unused for one group
 };
 
 // The backward pass of a bias and an activation, over `rows` x `columns` of one matrix:

@@ -56,6 +56,7 @@ struct EpiloguePass : StridedGrid {
   }
 
   static WARPGEMM_DEVICE void run(const Params& params, char* /*shared*/) {
+    if constexpr (Epilogue::kAccumulators == 2) arch::pdl_release();  // a down layer follows
     arch::pdl_wait();
     const Extent extent = params.acc.extent;
     const int per_row = ceil_div(extent.columns, kVectorElements);

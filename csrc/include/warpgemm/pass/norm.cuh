@@ -3,6 +3,7 @@
 #pragma once
 
 #include "warpgemm/kernel/launch.cuh"
+#include "warpgemm/pass/eight_bits.cuh"
 #include "warpgemm/pass/norm_arguments.h"
 #include "warpgemm/pass/row_group.cuh"
 #include "warpgemm/pass/vector.cuh"
@@ -46,9 +47,10 @@ WARPGEMM_DEVICE RowShare<Vectors> share_of(const RowGroup<Threads>& group, int f
           group.is_whole() && row < formula.rows ? formula.columns : 0};
 }
 
-template <class Input, class Weight, class Output>
+template <class Input, class Weight, class Output, bool Quantizes = false>
 struct NormKernel {
-  static constexpr int kThreads = 256, kMinBlocks = sizeof(Weight) + sizeof(Output) == 4 ? 3 : 2, kVectors = 4;
+  static constexpr int kThreads = 256, kMinBlocks = sizeof(Weight) + sizeof(Output) == 4 && !Quantizes ? 3 : 2,
+                       kVectors = 4;
   static constexpr int kSharedBytes = RowGroup<kThreads>::kSharedBytes;
   static_assert(kThreads * kVectors * kVectorElements == NormFormula::kMostColumns);
 
@@ -107,11 +109,28 @@ struct NormKernel {
         for (int i = 0; i < kVectorElements; ++i) values[v][i] += widen(bias[v].elements[i]);
       }
     }
+    Vector<Output> y[kVectors];
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) share.store(Vector<Output>::rounded(values[v]), args.y, v);
+    for (int v = 0; v < kVectors; ++v) share.store(y[v] = Vector<Output>::rounded(values[v]), args.y, v);
+    if constexpr (Quantizes) quantize(y, args.quantized, group, share);
   }
 
  private:
+  static WARPGEMM_DEVICE void quantize(const Vector<Output> (&y)[kVectors], const EightBits& to,
+                                       RowGroup<kThreads>& group, const RowShare<kVectors>& share) {
+    static_assert(Norm::kFewestColumnsInBlocks == kVectors * packed::kScaledBlock, "so that a group has kBlockLanes");
+    unsigned of_vectors[kVectors], of_row = 0;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) of_row = max(of_row, of_vectors[v] = share.has(v) ? largest_magnitude(y[v]) : 0);
+    if (!to.in_blocks)
+      of_row = group.over_warps(largest_over_lanes(of_row, group.size()), [](auto a, auto b) { return max(a, b); });
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const Quantizer quantizer(to, to.in_blocks ? largest_over_lanes(of_vectors[v], kBlockLanes) : of_row);
+      if (share.has(v)) quantizer.store(y[v], {0, share.row, share.column(v)}, share.columns);
+    }
+  }
+
   static WARPGEMM_DEVICE void add_residual(Vector<Input> (&x)[kVectors], const Norm& args,
                                            const RowShare<kVectors>& share) {
     Vector<Input> residual[kVectors];

@@ -1,7 +1,7 @@
 // The arguments of the passes that normalise rows, forward and backward.
 #pragma once
 
-#include "warpgemm/core/matrix.h"
+#include "warpgemm/pass/arguments.h"
 
 namespace warpgemm::pass {
 
@@ -25,6 +25,10 @@ struct Norm {
   Matrix residual, sum;  // optional, of x's type: x + residual is rounded, stored, and takes x's place
   Matrix bias;           // optional, of the weight's type
   Matrix y;
+
+  // Optional, if x and y have one 16-bit type: y once more, for a quantized layer. In blocks it needs wide rows.
+  EightBits quantized;
+  static constexpr int kFewestColumnsInBlocks = 512;
 };
 
 struct NormBackward {

@@ -105,7 +105,7 @@ struct SumOverPairsKernel : TokenVectors {
   using Params = SumOverPairs;
 
   static WARPGEMM_DEVICE void run(const Params& args, char* /*shared*/) {
-    constexpr int kInFlight = 8;
+    constexpr int kInFlight = IsAligned ? 8 : 1;
     const Position at = own_vector(args);
     arch::pdl_wait();
     if (at.row >= args.tokens) return;

@@ -43,20 +43,25 @@ class RowGroup {
   // Two sums over the group, in an order that depends only on its size. The whole group must call it. Groups do not
   // wait for each other, so that some load while others compute.
   WARPGEMM_DEVICE float2 sum(float first, float second) {
-    const float2 own{sum_over_lanes(first, size_), sum_over_lanes(second, size_)};
+    return over_warps(float2{sum_over_lanes(first, size_), sum_over_lanes(second, size_)},
+                      [](float2 total, float2 more) { return float2{total.x + more.x, total.y + more.y}; });
+  }
+
+  // Combines what each of the group's warps has, beginning with zero. The whole group must call it.
+  template <class Value>
+  WARPGEMM_DEVICE Value over_warps(Value own, auto combine) {
+    static_assert(sizeof(Value) <= sizeof(float2));
     if (size_ <= kWarpSize) return own;
     // Calls alternate between two tables, so a warp that runs ahead cannot overwrite what another still reads.
     table_ ^= kWarps;
-    if (arch::lane_id() == 0) warp_sums_[table_ + threadIdx.x / kWarpSize] = own;
+    const auto of_warp = [&](int warp) -> Value& { return reinterpret_cast<Value&>(warp_sums_[table_ + warp]); };
+    if (arch::lane_id() == 0) of_warp(threadIdx.x / kWarpSize) = own;
     // Warps that are left over meet too: racecheck loses track of the block's barriers if some warps pass fewer.
     arch::sync_threads(1 + index_, min(size_, Threads - index_ * size_));
     if (!is_whole()) return own;
-    float2 total{};
+    Value total{};
     const int warps = size_ / kWarpSize;
-    for (int warp = index_ * warps; warp < (index_ + 1) * warps; ++warp) {
-      total.x += warp_sums_[table_ + warp].x;
-      total.y += warp_sums_[table_ + warp].y;
-    }
+    for (int warp = index_ * warps; warp < (index_ + 1) * warps; ++warp) total = combine(total, of_warp(warp));
     return total;
   }
 

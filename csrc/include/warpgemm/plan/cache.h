@@ -48,9 +48,10 @@ class PlanCache {
         if (*matrix) matrix->data = &stand_in.at(std::bit_cast<std::uintptr_t>(matrix->data) % kVectorBytes);
       }
     };
-    forget(problem.a, problem.b, problem.a2, problem.b2, problem.row_sums, problem.metadata);
+    forget(problem.a, problem.b, problem.a2, problem.b2, problem.row_sums, problem.metadata, problem.a_scales);
     for (Term& term : problem.terms) forget(term.a, term.b, term.b2);
     for (Matrix& weight : problem.stack.below) forget(weight);
+    for (Matrix& metadata : problem.stack.metadata) forget(metadata);
     static const int kLimit = 0;
     for (const int** limit :
          {&problem.row_limit, &problem.k_limit, &problem.groups.ends, &problem.groups.gathered_rows})

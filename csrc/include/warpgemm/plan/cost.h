@@ -91,14 +91,14 @@ class CostModel {
   static constexpr double kDotProductRate = 24, kScatteredDotProductRate = 0.6;  // multiply-adds a cycle on one SM
   static constexpr double kUnalignedRate = 10;  // bytes a cycle that one block reads element by element
 
-  // A packed weight's bytes, over those of a 16-bit one.
+  // A packed weight's bytes, over those that it would have in A's type.
   static double share_of_bytes(Packing packing) {
-    return std::array{1.0, 0.5625, 0.5, 0.27}.at(static_cast<std::size_t>(packing));
+    return std::array{1.0, 0.5625, 0.5, 0.27, 0.52, 1.0}.at(static_cast<std::size_t>(packing));
   }
 
   static double weight_bytes(const Problem& problem) {
-    if (problem.packing == Packing::None) return operand_bytes(problem.b, problem.b_extent());
-    return share_of_bytes(problem.packing) * problem.n * problem.k * size_of(problem.a.type);
+    const Matrix dense{.type = problem.a.type, .batch_stride = problem.b.batch_stride};
+    return share_of_bytes(problem.packing) * operand_bytes(dense, {problem.batch, problem.n, problem.k});
   }
 
   // The lines of 128 bytes that a row of A has in a k-tile.
@@ -214,8 +214,10 @@ class CostModel {
   // products.
   [[nodiscard]] double multiplying(const Kernel& kernel) const {
     const int columns = kernel.swaps_operands ? kernel.tile_m : kernel.tile_n;
-    double more = std::array{0.0, rates_.sparse_metadata, rates_.unpacking_int8, rates_.unpacking_int4}.at(
-        static_cast<std::size_t>(kernel.packing));
+    const double int8_groups = rates_.unpacking_int8 + (rates_.unpacking_int4 / 2);  // a rough figure
+    double more =
+        std::array{0.0, rates_.sparse_metadata, rates_.unpacking_int8, rates_.unpacking_int4, int8_groups, 0.0}.at(
+            static_cast<std::size_t>(kernel.packing));
     if (kernel.type == DataType::Float8E4M3 || kernel.type == DataType::Float8E5M2)
       more = columns * rates_.fp8_promotion;
     if (fragments(kernel) == 1) more *= rates_.single_consumer;

@@ -43,7 +43,8 @@ struct Kernel {
   bool has_limits = false;             // it serves the problems that have limits, and no others
   Grouping grouping = Grouping::None;  // likewise
   bool gathers = false;                // and likewise, the rows of a
-  bool takes_terms = false;            // and a stack of weights, which are never copied for it
+  bool takes_terms = false;            // which are never copied for it
+  bool takes_stack = false;            // likewise
   bool swaps_operands = false;         // so that tile_n runs along the instruction's M
 
   // Unless these are zero, its tile_m can be any multiple of `row_step` from `fewest_rows` on, in any cluster.

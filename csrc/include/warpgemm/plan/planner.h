@@ -112,13 +112,16 @@ inline bool reads_terms_and_stack(const Kernel& kernel, const Problem& problem) 
   const auto is_readable = [&](const Matrix& operand, int rows, int k, Major major) {
     return !operand || vector_major(operand, {problem.batch, rows, k}) == major;
   };
-  bool reads = kernel.takes_terms && problem.k > 0;
+  bool reads = (kernel.takes_terms || problem.terms[0].k == 0) && problem.k > 0;
   for (const Term& term : problem.terms) {
     reads = reads && is_readable(term.a, problem.m, term.k, kernel.major_a) &&
             is_readable(term.b, problem.n, term.k, kernel.major_b) &&
             is_readable(term.b2, problem.n, term.k, kernel.major_b);
   }
   if (!problem.stack) return reads;
+  reads = reads && kernel.takes_stack;
+  for (int weight = 1; weight < WeightStack::kWeights; ++weight)
+    reads = reads && (problem.stack.rows.at(weight) == 0 || problem.stack.first_row(weight) % kernel.tile_n == 0);
   for (const Matrix& weight : {problem.b, problem.stack.below[0], problem.stack.below[1]})
     reads = reads && is_readable(weight, problem.n, problem.k, kernel.major_b);
   return reads;

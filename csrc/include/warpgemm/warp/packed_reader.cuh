@@ -41,21 +41,42 @@ class SparseMetadataReader {
 // and the next.
 using Unpacked = std::uint32_t[8];
 
-template <class Half, class Layout, Packing How = Layout::kPacking>
-class IntegerReader;
+// The scales and zero points of the lane's two rows.
+template <class Layout>
+class GroupReader {
+ public:
+  struct Group {
+    std::uint32_t metadata[2];
+  };
 
-template <class Half, class Layout>
-class IntegerReader<Half, Layout, Packing::Int8> {
+  WARPGEMM_HOST_DEVICE GroupReader(int row, int lane) : offset_(Layout::word_offset(row + lane / 4, 0)) {}
+
+  // From a line of the tile's metadata. Without any, the scales wait for the epilogue.
+  WARPGEMM_DEVICE Group load_group(arch::SharedAddress tile, int rows, int line) const {
+    if constexpr (Layout::kWordBytes == 0) return {};
+    const arch::SharedAddress upper = tile + offset_ + Layout::word_offset(rows, line) - Layout::word_offset(0, 0);
+    return {{arch::load_shared<32>(upper), arch::load_shared<32>(upper + 8 * Layout::kWordBytes)}};
+  }
+
+ private:
+  int offset_;
+};
+
+// For bytes, with or without groups.
+template <class Half, class Layout, Packing How = Layout::kPacking>
+class IntegerReader : public GroupReader<Layout> {
   using Values = typename Layout::Values;
 
  public:
   struct Loaded {
     std::uint32_t words[8];  // each shared with the next lane
   };
-  struct Group {};  // the scales wait for the epilogue
+  using typename GroupReader<Layout>::Group;
 
   WARPGEMM_HOST_DEVICE IntegerReader(int row, int lane)
-      : offset_(Values::offset(row + lane / 4, lane % 4 / 2 * 4)), own_bytes_(lane % 2 == 0 ? 0x1100 : 0x3322) {}
+      : GroupReader<Layout>(row, lane),
+        offset_(Values::offset(row + lane / 4, lane % 4 / 2 * 4)),
+        own_bytes_(lane % 2 == 0 ? 0x1100 : 0x3322) {}
 
   WARPGEMM_DEVICE Loaded load(arch::SharedAddress tile, int rows, int k) const {
     Loaded loaded;
@@ -67,11 +88,13 @@ class IntegerReader<Half, Layout, Packing::Int8> {
     return loaded;
   }
 
-  WARPGEMM_DEVICE Group load_group(arch::SharedAddress /*tile*/, int /*rows*/, int /*line*/) const { return {}; }
-
-  WARPGEMM_DEVICE void unpack(Unpacked& to, const Loaded& from, Group /*group*/) const {
+  WARPGEMM_DEVICE void unpack(Unpacked& to, const Loaded& from, Group group) const {
+    const arch::Unpack<Half> rows[2] = {{group.metadata[0], How}, {group.metadata[1], How}};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) to[i] = arch::Unpack<Half>::bytes(arch::pick_bytes(from.words[i], 0, own_bytes_));
+    for (int i = 0; i < 8; ++i) {
+      const std::uint32_t own = arch::pick_bytes(from.words[i], 0, own_bytes_);
+      to[i] = How == Packing::Int8 ? arch::Unpack<Half>::bytes(own) : rows[i % 2].int8_pair(own);
+    }
   }
 
  private:
@@ -79,20 +102,17 @@ class IntegerReader<Half, Layout, Packing::Int8> {
 };
 
 template <class Half, class Layout>
-class IntegerReader<Half, Layout, Packing::Int4> {
+class IntegerReader<Half, Layout, Packing::Int4> : public GroupReader<Layout> {
   using Values = typename Layout::Values;
 
  public:
-  // Each is of the lane's two rows.
   struct Loaded {
-    std::uint32_t words[2];
+    std::uint32_t words[2];  // of the lane's two rows
   };
-  struct Group {
-    std::uint32_t metadata[2];
-  };
+  using typename GroupReader<Layout>::Group;
 
   WARPGEMM_HOST_DEVICE IntegerReader(int row, int lane)
-      : offset_(Values::offset(row + lane % 16, 0)), word_offset_(Layout::word_offset(row + lane / 4, 0)) {}
+      : GroupReader<Layout>(row, lane), offset_(Values::offset(row + lane % 16, 0)) {}
 
   WARPGEMM_DEVICE Loaded load(arch::SharedAddress tile, int rows, int k) const {
     Loaded loaded;
@@ -100,23 +120,17 @@ class IntegerReader<Half, Layout, Packing::Int4> {
     return loaded;
   }
 
-  // From a line of the tile's metadata.
-  WARPGEMM_DEVICE Group load_group(arch::SharedAddress tile, int rows, int line) const {
-    const arch::SharedAddress upper = tile + word_offset_ + Layout::word_offset(rows, line) - Layout::word_offset(0, 0);
-    return {{arch::load_shared<32>(upper), arch::load_shared<32>(upper + 8 * Layout::kWordBytes)}};
-  }
-
   WARPGEMM_DEVICE void unpack(Unpacked& to, const Loaded& from, Group group) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const arch::Unpack<Half> row(group.metadata[h]);
+      const arch::Unpack<Half> row(group.metadata[h], Packing::Int4);
 #pragma unroll
       for (int j = 0; j < 4; ++j) to[2 * j + h] = row.int4_pair(from.words[h], j);
     }
   }
 
  private:
-  int offset_, word_offset_;
+  int offset_;
 };
 
 }  // namespace warpgemm::warp

@@ -1,6 +1,9 @@
 // A warpgroup's tile of a product, built from wgmma instructions that read shared memory through descriptors.
 #pragma once
 
+#include <type_traits>
+
+#include "warpgemm/arch/copy.cuh"
 #include "warpgemm/arch/wgmma.cuh"
 #include "warpgemm/core/layout.h"
 #include "warpgemm/warp/accumulator.h"
@@ -73,8 +76,8 @@ class WgmmaTile {
 
 // The same for fp8, whose products the tensor cores add in fewer bits than fp32 has. So each 128 k go
 // into a temporary fragment, which is then added to the accumulator. Meanwhile the tensor cores serve another
-// warpgroup.
-template <class GroupShape, class Element, class LayoutA, class LayoutB>
+// warpgroup. With a layout of `Scales`, the addition is a multiply-add, so block scales cost next to nothing.
+template <class GroupShape, class Element, class LayoutA, class LayoutB, class Scales = void>
 class Float8WgmmaTile {
   using Instruction = arch::Wgmma<Shape<64, GroupShape::kN, 32>, Element>;
 
@@ -82,7 +85,8 @@ class Float8WgmmaTile {
   using Accumulator = warp::Accumulator<float, GroupShape::kM / 64, GroupShape::kN, 64>;
   static constexpr bool kIsSynchronous = true;
 
-  WARPGEMM_DEVICE Float8WgmmaTile(int row, int /*group_size*/) : offset_a_(LayoutA::unswizzled(row, 0)) {}
+  WARPGEMM_DEVICE Float8WgmmaTile(int row, int /*group_size*/)
+      : offset_a_(LayoutA::unswizzled(row, 0)), own_row_(row + arch::warp_in_group() * 16 + arch::lane_id() / 4) {}
 
   template <int Repeats>
   WARPGEMM_DEVICE void start(Accumulator& acc, arch::SharedAddress stage, bool accumulate) const {
@@ -101,18 +105,34 @@ class Float8WgmmaTile {
                                                         tile_b.advanced(offset + k), k > 0);
       }
       arch::wgmma_commit();
+      const float2 factors = factors_of(stage, fragment, repeat);
       arch::wgmma_wait<0>();
       arch::pin_registers(part.values);
       float (&total)[part.kValues] = acc.fragments[fragment].values;
 #pragma unroll
-      for (int i = 0; i < part.kValues; ++i)
-        total[i] = accumulate || repeat > 0 ? total[i] + part.values[i] : part.values[i];
+      for (int i = 0; i < part.kValues; ++i) {
+        const float factor = part.row(0, i) == 0 ? factors.x : factors.y;
+        total[i] = accumulate || repeat > 0 ? fmaf(factor, part.values[i], total[i]) : factor * part.values[i];
+      }
       arch::pin_registers(total);
     }
+    if constexpr (!std::is_void_v<Scales>) __syncwarp();  // all lanes have read their scales before one frees the stage
   }
 
  private:
-  int offset_a_;
+  // For the thread's two rows of a fragment.
+  WARPGEMM_DEVICE float2 factors_of(arch::SharedAddress stage, int fragment, int block) const {
+    if constexpr (std::is_void_v<Scales>) {
+      return {1, 1};
+    } else {
+      const auto load = [&](int offset) { return __uint_as_float(arch::load_shared<32>(stage + offset)); };
+      const int row = own_row_ + fragment * 64;
+      const float of_b = load(Scales::of_b(block));
+      return {of_b * load(Scales::of_a(row, block)), of_b * load(Scales::of_a(row + 8, block))};
+    }
+  }
+
+  int offset_a_, own_row_;
 };
 
 }  // namespace warpgemm::warp
