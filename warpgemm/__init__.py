@@ -1,6 +1,8 @@
 """Matrix products with fused epilogues for PyTorch."""
 
 from warpgemm import _backend, _pickling
+from warpgemm._checkpoints import registration as _registration
+from warpgemm._checkpoints.loading import from_pretrained
 from warpgemm._convert.conversion import convert, revert
 from warpgemm._convert.report import report
 from warpgemm._experts.functional import grouped_linear, moe
@@ -36,6 +38,7 @@ __all__ = [
     "convert",
     "decompress",
     "explain",
+    "from_pretrained",
     "gated_linear",
     "gated_mlp",
     "gemm",
@@ -58,5 +61,6 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 _backend.add_to_cache_keys(__version__)
+_registration.register_with_transformers()
 
 _pickling.fix_names(__name__, [globals()[name] for name in __all__])

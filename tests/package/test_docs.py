@@ -13,7 +13,17 @@ import warpgemm as wg
 ROOT = Path(__file__).parents[2]
 OPS = ["linear", "gemm", "gated_linear", "mlp", "gated_mlp", "sparse_linear", "scaled_linear", "quantize_rows"]
 OPS += ["linear_cross_entropy", "linear_log_probs", "add_rms_norm", "add_layer_norm", "qkv_linear"]
-OTHERS = ["convert", "report", "revert", "leave_sms_free", "prune", "compress", "decompress", "SparseWeight"]
+OTHERS = [
+    "from_pretrained",
+    "convert",
+    "report",
+    "revert",
+    "leave_sms_free",
+    "prune",
+    "compress",
+    "decompress",
+    "SparseWeight",
+]
 MODULES = ["FusedLinear", "MLP", "GatedMLP", "SparseLinear", "QuantizedLinear"]
 CLASS_METHODS = ["SparseLinear.from_linear", "QuantizedLinear.from_linear", "QuantizedLinear.from_quantized"]
 
@@ -50,6 +60,12 @@ def test_each_example_of_compression_runs_after_the_first(number, tmp_path, monk
     page = examples(read("docs/compression.md"))
     assert "assert" in page[number]
     exec(page[0] + page[number], {})
+
+
+def test_the_example_of_loading_and_saving_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = examples(read("docs/checkpoints.md"))
+    exec(example, {})
 
 
 @pytest.mark.parametrize("page", ["docs/architecture.md", "docs/cpp.md"])

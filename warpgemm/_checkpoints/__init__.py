@@ -1,0 +1,1 @@
+"""Loads the checkpoints of transformers models, dense or quantized, onto our layers."""
