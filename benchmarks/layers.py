@@ -85,6 +85,7 @@ class LayerCase:
     compilers: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     has_loss: bool = False
     has_adapters: bool = False
+    quantize: str | None = None  # then the dense peers get the dequantized weights
     suite: str = "layers"
 
     def contenders(self) -> dict[str, Callable[[], Step]]:
@@ -104,6 +105,13 @@ class LayerCase:
             **self.compilers,
         }
         contenders: dict[str, Callable[[], Step]] = {name: partial(set_up, change) for name, change in changes.items()}
+        if self.quantize:
+            quantized = wg.convert(_sharing_weights(original), quantize=self.quantize)
+            original = wg.revert(copy.deepcopy(quantized))
+            contenders |= {
+                "converted, dense": contenders["warpgemm"],
+                "warpgemm": partial(self.step, quantized, inputs),
+            }
         if self.has_loss and importlib.util.find_spec("liger_kernel"):
             contenders["Liger"] = lambda: _with_liger(_sharing_weights(original), lambda one: self.step(one, inputs))
         return contenders
@@ -139,6 +147,8 @@ def cases() -> Iterator[LayerCase]:
     yield LayerCase("decode step", "Llama-3.2-1B", partial(models.decode, 1), whole)
     yield LayerCase("decode step, 8B", "Llama-3-8B", partial(models.decode, 1))
     yield LayerCase("generate", "Llama-3.2-1B", _generate)
+    yield LayerCase("int4 decode step", "Llama-3-8B", partial(models.decode, 1), quantize="int4_weight")
+    yield LayerCase("int4 generate", "Llama-3.2-1B", _generate, quantize="int4_weight")
     for name in ("BERT-base", "ViT-B/16"):
         yield LayerCase("encoder's training step", name, models.training, both)
     yield LayerCase("training step with experts", "Qwen3-MoE, 4 layers", models.training, has_loss=True)

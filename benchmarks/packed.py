@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 import warpgemm as wg
 from benchmarks.suites import LAYERS, Case, Function, Size
+from warpgemm._packed.tensors import plain
+from warpgemm._packed.weight import INPUT_FORMATS
 
 # ruff: noqa: ANN401 - each suite prepares operands of its own
 
@@ -66,6 +68,40 @@ def _scaled_mm(_x: Tensor, _w: Tensor, a: Tensor, b: Tensor, a_scale: Tensor, b_
     return torch._scaled_mm(a, b.T, a_scale, b_scale.T, out_dtype=torch.bfloat16, use_fast_accum=False)
 
 
+def _block_scaled(x: Tensor, weight: Tensor) -> list[Any]:
+    layer = wg.QuantizedLinear.from_linear(_as_layer(weight), "fp8_block")
+    a, a_scales = torch.ops.warpgemm._quantize_rows(x, *INPUT_FORMATS["fp8_block"])
+    rounded = (a.float() * a_scales.T.repeat_interleave(GROUP, 1)).to(x.dtype)
+    b, b_scales = plain(layer.weight_values).view(a.dtype), plain(layer.weight_metadata).view(torch.float32)
+    return [rounded, layer.dequantize(), a, b, a_scales, b_scales, x, layer]
+
+
+def _as_layer(weight: Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight = nn.Parameter(weight)
+    return layer
+
+
+def _block_scaled_product(
+    _x: Tensor, _w: Tensor, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, *rest: Any
+) -> Any:
+    x, layer = rest
+    return torch.ops.warpgemm._packed_linear(
+        x, b, b_scales, None, None, *layer.weight._arguments(), x_values=a, x_scales=a_scales
+    )
+
+
+def _block_scaled_mm(
+    _x: Tensor, _w: Tensor, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, *_: Any
+) -> Tensor:
+    return torch._scaled_mm(a, b.T, a_scales.T, b_scales.T, out_dtype=torch.bfloat16)
+
+
+def _int8_groups(x: Tensor, weight: Tensor) -> list[Any]:
+    layer = wg.QuantizedLinear.from_linear(_as_layer(weight), "int8_grouped_weight")
+    return [x, layer.dequantize(), layer]
+
+
 def _int8_weight(x: Tensor, weight: Tensor) -> list[Any]:
     layer = wg.QuantizedLinear.from_quantized(*wg.quantize_rows(weight, torch.int8), "int8_weight", dtype=x.dtype)
     return [x, layer.dequantize(), layer]
@@ -78,6 +114,14 @@ def _int4(x: Tensor, weight: Tensor) -> list[Any]:
     layer = wg.QuantizedLinear.from_quantized(numbers, scales, "int4_weight", zero_point=8)
     theirs = torch._convert_weight_to_int4pack(numbers[:, ::2] << 4 | numbers[:, 1::2], 8)
     return [x, layer.dequantize(), layer, theirs, torch.stack([scales.T, torch.zeros_like(scales.T)], -1)]
+
+
+def _act_order(x: Tensor, weight: Tensor) -> list[Any]:
+    """Last comes the same layer without the order, whose result is another."""
+    layer = _int4(x, weight)[2]
+    ordered = layer.weight
+    ordered._order = torch.randperm(weight.shape[1], device=x.device, dtype=torch.int32)[None]
+    return [x, ordered._dense(), partial(F.linear, weight=ordered), layer]
 
 
 def _layer(x: Tensor, _: Tensor, layer: nn.Module, *_others: Any) -> Any:
@@ -98,9 +142,22 @@ def cases(suite: str) -> Iterator[Case]:
         ours = lambda *t: wg.scaled_linear(*t[2:6], out_dtype=torch.bfloat16)  # noqa: E731
         yield from _cases(suite, "product", ROWS, 2, ours=ours, prepare=prepare, rivals=rivals, inexact=("_int_mm",))
         yield from _cases(suite, "whole layer", ROWS, 2, ours=lambda *t: t[8](t[7]), prepare=prepare)
-    elif suite == "int8_weight":
+    elif suite == "fp8_block":
+        rivals = {"_scaled_mm": _block_scaled_mm}
         for m in ROWS:
-            yield from _cases(suite, f"{m} rows", (m,), 2, ours=_layer, prepare=_int8_weight)
+            yield from _cases(
+                suite, f"{m} rows", (m,), 2, ours=_block_scaled_product, prepare=_block_scaled, rivals=rivals
+            )
+        yield from _cases(suite, "whole layer", ROWS, 2, ours=lambda *t: t[7](t[6]), prepare=_block_scaled)
+    elif prepare_layer := {"int8_weight": _int8_weight, "int8_grouped_weight": _int8_groups}.get(suite):
+        for m in ROWS:
+            yield from _cases(suite, f"{m} rows", (m,), 2, ours=_layer, prepare=prepare_layer)
+    elif suite == "act_order":
+        rivals = {"without it": lambda x, _w, _, layer: layer(x)}
+        for m in (1, *ROWS):
+            yield from _cases(
+                suite, f"{m} rows", (m,), 4, ours=_layer, prepare=_act_order, rivals=rivals, inexact=tuple(rivals)
+            )
     else:
         rivals = {
             "_weight_int4pack_mm": lambda x, _w, _, packed, scales: torch._weight_int4pack_mm(x, packed, GROUP, scales)

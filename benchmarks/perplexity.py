@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 import warpgemm as wg
 
-SCHEMES = [("fp8", 128), ("int8", 128), ("int8_weight", 128), *(("int4_weight", group) for group in (32, 64, 128))]
+SCHEMES = [(scheme, 128) for scheme in ("fp8", "fp8_block", "int8", "int8_weight", "int8_grouped_weight")]
+SCHEMES += [("int4_weight", group) for group in (32, 64, 128)]
 WINDOW = 512
 
 

@@ -24,7 +24,16 @@ SWIGLU = [(4096, 14336, 4096), (8192, 8192, 2048), (16384, 1536, 576)]
 LONG = [(65536, 768, 768), (16384, 1536, 576), (65536, 128, 128)]
 CUBE = (4096, 4096, 4096)
 NAMES = ("dtypes", "families", *ROWS, "odd", "long", "invariant", "gelu", "swiglu", "train", "host")
-PACKED_NAMES = ("sparse", "fp8", "int8", "int8_weight", "int4_weight")  # in packed.py
+PACKED_NAMES = (
+    "sparse",
+    "fp8",
+    "int8",
+    "int8_weight",
+    "int4_weight",
+    "act_order",
+    "int8_grouped_weight",
+    "fp8_block",
+)  # in packed.py
 MODEL_NAMES = ("models", "compiled")  # in models.py
 DRAWN_NAMES = (*BANDS, "after_pytorch", "sustained", "random_train")  # in drawn.py
 CLIFF_NAMES = ("thin", "rows")  # in cliffs.py

@@ -105,7 +105,9 @@ def _packed_call(problem: Problem) -> tuple[Callable[..., Tensor], list[tuple[in
     """The values are the noise's bits. Each set of them has metadata of its own, made at its first call."""
     m, n, k, scheme = problem.m, problem.n, problem.k, problem.work
     group = {"sparse": sparsity.WORD_COLUMNS, "int4_weight": 128}.get(scheme, 0)
-    values, words = sparsity.stored_shapes(n, k) if scheme == "sparse" else quantization.stored_shapes(n, k, group)
+    values, words = (
+        sparsity.stored_shapes(n, k) if scheme == "sparse" else quantization.stored_shapes(scheme, n, k, group)
+    )
     dtype = {"sparse": torch.bfloat16, "int4_weight": torch.uint8, "fp8": torch.float8_e4m3fn}.get(scheme, torch.int8)
     word = {"sparse": (torch.uint8, sparsity.FIRST_TWO), "int4_weight": (torch.int32, 0x3C000008)}.get(
         scheme, (torch.float32, 0.01)
