@@ -199,7 +199,8 @@ print(1024 * (kib("VmHWM") - before))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_loading_needs_little_more_memory_than_the_checkpoint(tmp_path):
+def test_loading_needs_little_more_memory_than_the_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # or glibc keeps freed tensors, more in one run than another
     config = transformers.LlamaConfig(hidden_size=1024, intermediate_size=2048, num_hidden_layers=32, vocab_size=256)
     config.quantization_config = {"quant_method": "gptq", "bits": 4, "group_size": 128}
     config.dtype, config.architectures, tensors = torch.float16, ["LlamaForCausalLM"], {}

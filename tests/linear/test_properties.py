@@ -37,7 +37,11 @@ def dense(dice, sizes, device):
     x, weight, *addends = layer(*sizes, device, dtype)
     options = epilogue(dice, *addends)
     out_dtype = torch.float32 if dtype in HALVES and dice.random() < 0.2 else None
-    y = wg.linear(laid_out(dice, x), laid_out(dice, weight), **options, out_dtype=out_dtype, op_class=op_class)
+    operands = laid_out(dice, x), laid_out(dice, weight)
+    y = wg.linear(*operands, **options, out_dtype=out_dtype, op_class=op_class)
+    is_plain = options["residual"] is None and options["activation"] is None and out_dtype is None
+    if device == "cpu" and dtype in HALVES and is_plain and x.dim() > 2 and options["bias"] is not None:
+        return y, (torch.nn.functional.linear(*operands, options["bias"]).double(), 0)  # which may round twice
     return y, expect(x, weight.T, **options, tf32=dtype == torch.float32 and op_class not in (None, wg.OpClass.Simt))
 
 

@@ -28,7 +28,7 @@ def test_the_suites_have_their_shapes():
     }
     assert {name: len(list(models.cases(name))) for name in suites.MODEL_NAMES} == {"models": 14, "compiled": 6}
     assert (len(list(layers.cases())), len(list(experts.cases()))) == (14, 15)
-    assert [len(list(packed.cases(name))) for name in suites.PACKED_NAMES] == [9, 18, 18, 9, 15]
+    assert [len(list(packed.cases(name))) for name in suites.PACKED_NAMES] == [9, 18, 18, 9, 15, 12, 9, 18]
     with pytest.raises(ValueError, match="suite 'huge' is unknown"):
         list(suites.cases("huge"))
 
