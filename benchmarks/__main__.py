@@ -10,11 +10,19 @@ from pathlib import Path
 import torch
 import torch._inductor.config
 
-from benchmarks import cliffs, drawn, experts, layers, loss, models, packed, report, suites
+from benchmarks import cliffs, drawn, experts, layers, loss, models, packed, report, routes, suites
 from benchmarks.measure import Result, measure
 from benchmarks.shapes import FITTING_SEEDS, PUBLISHED_SEED
 
-AnyCase = suites.Case | models.ModelCase | loss.LossCase | layers.LayerCase | experts.ExpertsCase
+AnyCase = (
+    routes.PassCase
+    | routes.HostCase
+    | suites.Case
+    | models.ModelCase
+    | loss.LossCase
+    | layers.LayerCase
+    | experts.ExpertsCase
+)
 
 PROGRESS_SECONDS = 5
 
@@ -46,6 +54,8 @@ def _cases(suite: str, options: argparse.Namespace) -> Iterator[AnyCase]:
         return drawn.cases(suite, seed, options.count, options.autotune)
     if suite in suites.CLIFF_NAMES:
         return cliffs.cases(suite)
+    if suite in suites.ROUTE_NAMES:
+        return routes.cases(suite)
     if module := {"loss": loss, "layers": layers, "experts": experts}.get(suite):
         cases: Iterator[AnyCase] = module.cases()
         return cases

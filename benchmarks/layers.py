@@ -25,6 +25,7 @@ from warpgemm._cli.timing import Work, race
 
 GENERATED_TOKENS = 64
 EAGER, WHOLE, BY_LAYER = "eager", "compiled whole", "compiled by layer"
+AROUND_ATEN = "warpgemm with PyTorch's products"
 
 
 def _sharing_weights(model: Any) -> Any:
@@ -86,6 +87,7 @@ class LayerCase:
     has_loss: bool = False
     has_adapters: bool = False
     quantize: str | None = None  # then the dense peers get the dequantized weights
+    shows_aten_products: bool = False
     suite: str = "layers"
 
     def contenders(self) -> dict[str, Callable[[], Step]]:
@@ -105,6 +107,8 @@ class LayerCase:
             **self.compilers,
         }
         contenders: dict[str, Callable[[], Step]] = {name: partial(set_up, change) for name, change in changes.items()}
+        if self.shows_aten_products:
+            contenders[AROUND_ATEN] = lambda: wg.use_aten_products()(set_up(changes["warpgemm"]))
         if self.quantize:
             quantized = wg.convert(_sharing_weights(original), quantize=self.quantize)
             original = wg.revert(copy.deepcopy(quantized))
@@ -141,7 +145,7 @@ def cases() -> Iterator[LayerCase]:
     whole = {WHOLE: _compiled_whole}
     both = {**whole, BY_LAYER: _compiled_by_layer}
     for name in ("Llama-3.2-1B", "Qwen3-0.6B", "Llama-3-8B", "Gemma-3-1B"):
-        yield LayerCase("training step", name, models.training, both, has_loss=True)
+        yield LayerCase("training step", name, models.training, both, has_loss=True, shows_aten_products=True)
     yield LayerCase("LoRA step", "Llama-3.2-1B", _under_autocast, both, has_loss=True, has_adapters=True)
     yield LayerCase("prefill", "Llama-3.2-1B", _prefill, both)
     yield LayerCase("decode step", "Llama-3.2-1B", partial(models.decode, 1), whole)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.operands import operand_sets
 from benchmarks.suites import Case, Function, Size
-from warpgemm._cli.timing import Work, captured, race
+from warpgemm._cli.timing import Work, call_on_each, captured, race, sets_to_exceed_l2
 
 HOST_CALLS = 200  # few enough that the launch queue never fills and blocks the host
 CHECKED_ROWS = 512
@@ -66,12 +66,6 @@ def peak_mib(work: Work) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def sets_to_exceed_l2(operand_bytes: int) -> int:
-    """How many sets of operands are together four times L2."""
-    l2_bytes: int = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-    return 1 + max(1, 4 * l2_bytes // operand_bytes)
-
-
 def set_count(case: Case, operands: Sequence[Tensor]) -> int:
     """Enough sets that the operands come from DRAM, unless they are tiny beside the result.
 
@@ -81,12 +75,6 @@ def set_count(case: Case, operands: Sequence[Tensor]) -> int:
     read_bytes = sum(operand.nbytes for operand in operands[: len(case.operands)]) // case.shrinks
     written_bytes = sum(result.nbytes for result in _results(case.ours, operands))
     return sets_to_exceed_l2(max(read_bytes, written_bytes // MOST_WRITTEN_PER_READ))
-
-
-def call_on_each(function: Function, sets: Sequence[Sequence[Tensor]]) -> None:
-    """One round of a contender's work."""
-    for operands in sets:
-        function(*operands)
 
 
 def _mean_seconds(work: Work, duration_seconds: float) -> float:

@@ -37,7 +37,8 @@ PACKED_NAMES = (
 MODEL_NAMES = ("models", "compiled")  # in models.py
 DRAWN_NAMES = (*BANDS, "after_pytorch", "sustained", "random_train")  # in drawn.py
 CLIFF_NAMES = ("thin", "rows")  # in cliffs.py
-ALL_NAMES = (*NAMES, *DRAWN_NAMES, *CLIFF_NAMES, *PACKED_NAMES, "loss", "layers", "experts", *MODEL_NAMES)
+ROUTE_NAMES = ("passes", "layer_host")  # in routes.py
+ALL_NAMES = (*NAMES, *DRAWN_NAMES, *CLIFF_NAMES, *ROUTE_NAMES, *PACKED_NAMES, "loss", "layers", "experts", *MODEL_NAMES)
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """Runs a test on each device, and skips what needs a GPU where there is none."""
 
 import os
+import shutil
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
@@ -9,6 +11,7 @@ os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Inductor's worker pool can hold up the exit for five minutes
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # scalar CPU code compiles far sooner, and needs no trial programs
+os.environ["WARPGEMM_CACHE"] = tempfile.mkdtemp()  # the tests neither read nor replace the user's files
 
 import pytest
 import torch
@@ -16,6 +19,7 @@ from support import guards
 from support.kernel_runner import Runner
 
 from warpgemm import _C
+from warpgemm._runtime.profile import Profile
 
 
 def pytest_addoption(parser):
@@ -28,11 +32,17 @@ def pytest_configure(config):
         torch.cuda.get_device_capability = lambda device=None: divmod(assumed, 10)
 
 
+def pytest_unconfigure():
+    shutil.rmtree(os.environ["WARPGEMM_CACHE"], ignore_errors=True)
+
+
 def pytest_runtest_setup(item):
     capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
     if item.get_closest_marker("gpu"):
         if capability is None:
             pytest.skip("needs a GPU")
+        # Our products are tested on every GPU. tests/routes has the other route, and the defaults.
+        Profile.winning_everywhere(_C._describe_gpu(0)[0], _C._rates()).apply()
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
         needs = [value for value in parameters if isinstance(value, _C.Arch)]
         needed = divmod(max([*needs, 80 if item.get_closest_marker("ampere") else 0]), 10)

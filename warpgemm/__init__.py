@@ -16,8 +16,9 @@ from warpgemm._packed.modules import QuantizedLinear, SparseLinear
 from warpgemm._packed.scaled import quantize_rows, scaled_linear
 from warpgemm._packed.sparsity import SparseWeight, compress, decompress, prune, sparse_linear
 from warpgemm._runtime import flops as _flops  # noqa: F401 - it registers with PyTorch
+from warpgemm._runtime import profile as _profile
 from warpgemm._runtime.headers import include_dir
-from warpgemm._runtime.modes import batch_invariant, leave_sms_free, use_arch
+from warpgemm._runtime.modes import batch_invariant, leave_sms_free, use_arch, use_aten_products
 from warpgemm._runtime.native import Arch, OpClass, Plan
 
 __all__ = [
@@ -58,9 +59,11 @@ __all__ = [
     "scaled_linear",
     "sparse_linear",
     "use_arch",
+    "use_aten_products",
 ]
 __version__ = "0.1.0"
 _backend.add_to_cache_keys(__version__)
 _registration.register_with_transformers()
+_profile.load()
 
 _pickling.fix_names(__name__, [globals()[name] for name in __all__])

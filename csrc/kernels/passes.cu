@@ -1,12 +1,9 @@
 // Instantiates the kernels that do not multiply.
 #include "kernels/passes.h"
-#include "warpgemm/epilogue/activation_backward.h"
-#include "warpgemm/epilogue/gated.h"
-#include "warpgemm/epilogue/logits.h"
 #include "warpgemm/pass/bias_activation_backward.cuh"
-#include "warpgemm/pass/epilogue.cuh"
 #include "warpgemm/pass/loss.cuh"
 #include "warpgemm/pass/realign.cuh"
+#include "warpgemm/pass/softmax_rows.cuh"
 
 namespace warpgemm::kernels {
 namespace {
@@ -27,36 +24,7 @@ cudaError_t launch_for_half(DataType type, const typename Kernel<Float16>::Param
                                    : kernel::launch<Kernel<BFloat16>>(args, grid, queue);
 }
 
-// Whether the pass of this epilogue reads its accumulator already rounded to the type of the results.
-template <class Epilogue>
-constexpr bool kReadsRounded = false;
-template <bool IsGated>
-constexpr bool kReadsRounded<epilogue::ActivationBackward<IsGated>> = true;
-template <>
-constexpr bool kReadsRounded<epilogue::Rescale> = true;
-
 }  // namespace
-
-template <class Epilogue>
-cudaError_t launch(const pass::StoredAccumulator& acc, const Epilogue& epilogue, DataType results, const Queue& queue) {
-  return with_float_type(results, [&]<class Element>(Element) {
-    using Stored = std::conditional_t<kReadsRounded<Epilogue>, Element, AccOf<Element>>;
-    if constexpr (std::is_same_v<Epilogue, epilogue::Gated> && sizeof(Element) == 2) {  // packed layers' are rounded
-      if (acc.first.type == results)
-        return pass::EpiloguePass<Element, Element, Epilogue>::launch(acc, epilogue, queue);
-    }
-    return pass::EpiloguePass<Element, Stored, Epilogue>::launch(acc, epilogue, queue);
-  });
-}
-
-template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::Store&, DataType, const Queue&);
-template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::Linear<>&, DataType, const Queue&);
-template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::Rescale&, DataType, const Queue&);
-template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::Gated&, DataType, const Queue&);
-template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::ActivationBackward<false>&, DataType,
-                            const Queue&);
-template cudaError_t launch(const pass::StoredAccumulator&, const epilogue::ActivationBackward<true>&, DataType,
-                            const Queue&);
 
 std::int64_t scratch_bytes(const pass::BiasActivationBackward& args) {
   return with_kernel(args, [&]<class Kernel>(Kernel) -> std::int64_t {
@@ -76,6 +44,10 @@ cudaError_t launch(const pass::GatherTokens& args, const Queue& queue) {
 
 cudaError_t launch(const pass::CombineRuns& args, const Queue& queue) {
   return kernel::launch<pass::CombineRunsKernel>(args, pass::CombineRunsKernel::grid(args), queue);
+}
+
+cudaError_t launch(const pass::SoftmaxRows& args, const Queue& queue) {
+  return launch_for_half<pass::SoftmaxRowsKernel>(args.logits.type, args, queue);
 }
 
 cudaError_t launch(const pass::ScatterInputGradient& args, const Queue& queue) {

@@ -12,7 +12,7 @@
 
 namespace warpgemm::kernels {
 
-// For the epilogues that passes.cu lists.
+// For the epilogues that epilogue_passes.cu lists.
 template <class Epilogue>
 cudaError_t launch(const pass::StoredAccumulator& acc, const Epilogue& epilogue, DataType results,
                    const kernel::Queue& queue);
@@ -31,6 +31,7 @@ cudaError_t launch(const pass::RotateHeads& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::AppendToCache& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::GatherTokens& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::CombineRuns& args, const kernel::Queue& queue);
+cudaError_t launch(const pass::SoftmaxRows& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::ScatterInputGradient& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::AddTargetRows& args, const kernel::Queue& queue);
 cudaError_t launch(const pass::ScaleInPlace& args, const kernel::Queue& queue);

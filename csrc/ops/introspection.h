@@ -27,6 +27,31 @@ void set_modes(std::optional<std::int64_t> arch, bool batch_invariant);
 // The `arch` and `batch_invariant` that a public op would now pass to a private one.
 std::pair<std::int64_t, bool> mode_codes();
 
+// Measurements, and the GPU that they are of.
+struct Profile : plan::Measurements {
+  std::string gpu;
+};
+
+// For the whole process.
+void set_profile(std::optional<Profile> profile);
+
+// What Python needs to know of a GPU.
+struct GpuSummary {
+  std::string identity;  // as a Profile has it
+  plan::Device device;
+  std::optional<plan::Target> loaded;
+};
+
+GpuSummary summarize_gpu(c10::DeviceIndex index);
+
+// Whether the build has code for the GPU, and whether our kernels multiply any 16-bit layers there.
+std::pair<bool, bool> routes_on(c10::DeviceIndex index);
+
+// The forward pass of `warpgemm.Linear`, for plain tensors. Where ATen would multiply, that is F.linear itself, which
+// costs the host least. Unless the layer `is_forced`, so it is for fp32 and fp64.
+at::Tensor layer_forward(const at::Tensor& x, const at::Tensor& weight, const std::optional<at::Tensor>& bias,
+                         bool is_forced);
+
 // The arguments of `linear`, but for the weight.
 struct LinearArguments {
   at::Tensor x;

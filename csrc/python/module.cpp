@@ -1,8 +1,11 @@
-// The Python module `warpgemm._C`: the enums, the modes and the plan.
+// The Python module `warpgemm._C`: the enums, the modes, the plan and the profile.
 // The ops themselves are in libwarpgemm.so, which needs no Python.
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/jit/frontend/tracer.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <string>
@@ -109,6 +112,46 @@ void force(std::optional<std::size_t> index, int cluster_splits, int workspace_s
                {.rows = rows, .cluster_m = cluster_m, .cluster_n = cluster_n});
 }
 
+void load_profile(std::optional<std::tuple<std::string, NamedRates, NamedWins>> fields) {
+  if (!fields) return set_profile(std::nullopt);
+  const auto& [gpu, rates, wins] = *fields;
+  set_profile(Profile{measurements_from(rates, wins), gpu});
+}
+
+// Its identity, and a Code for `_estimates` if the build covers it.
+py::tuple describe_gpu(c10::DeviceIndex index) {
+  const auto [identity, device, loaded] = summarize_gpu(index);
+  if (!loaded) return py::make_tuple(identity, py::none());
+  return py::make_tuple(identity,
+                        py::make_tuple(device.sm_count, device.shared_bytes, loaded->capability, loaded->is_ptx));
+}
+
+// The result of a layer with these `_parameters`; or None if a subclass, a mode or the tracer needs to see the call.
+// It is written against Python's own interface, since a layer must cost the host no more than nn.Linear does.
+PyObject* call_layer(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  static PyObject* const kWeight = PyUnicode_InternFromString("weight");
+  static PyObject* const kBias = PyUnicode_InternFromString("bias");
+  const std::span given(arguments, count);
+  TORCH_CHECK_TYPE(count == 3, "_call_layer takes the input, the parameters, and whether the layer was converted");
+  if (PyDict_CheckExact(given[1]) == 0 || at::impl::torch_function_mode_enabled() || torch::jit::tracer::isTracing())
+    Py_RETURN_NONE;
+  PyObject* const weight = PyDict_GetItem(given[1], kWeight);
+  PyObject* const bias = PyDict_GetItem(given[1], kBias);
+  const auto is_plain = [](PyObject* value) { return value != nullptr && THPVariable_CheckExact(value); };
+  if (!is_plain(given[0]) || !is_plain(weight) || !(bias == Py_None || is_plain(bias))) Py_RETURN_NONE;
+
+  // Copies, since another thread may replace the parameters once the lock is released.
+  const Tensor own_weight = THPVariable_Unpack(weight);
+  const OptionalTensor own_bias = bias == Py_None ? OptionalTensor() : THPVariable_Unpack(bias);
+  const bool is_forced = given[2] != Py_True;
+  return THPVariable_Wrap([&] {
+    const py::gil_scoped_release unlocked;
+    return layer_forward(THPVariable_Unpack(given[0]), own_weight, own_bias, is_forced);
+  }());
+  END_HANDLE_TH_ERRORS
+}
+
 py::list products() {
   py::list all;
   for (const auto& [op, own] : products_of_ops()) {
@@ -135,6 +178,12 @@ PYBIND11_MODULE(_C, module) {
   module.def("_force_kernel", torch::wrap_pybind_function(force), "index"_a, "cluster_splits"_a = 1,
              "workspace_splits"_a = 1, "rows"_a = 0, "cluster_m"_a = 1, "cluster_n"_a = 1);
   module.def("_products", products);
+  module.def("_set_profile", load_profile);
+  module.def("_describe_gpu", torch::wrap_pybind_function(describe_gpu));
+  module.def("_routes_on", torch::wrap_pybind_function(routes_on));
+  static std::array<PyMethodDef, 2> plain_functions{
+      {{"_call_layer", std::bit_cast<PyCFunction>(&call_layer), METH_FASTCALL, nullptr}}};
+  if (PyModule_AddFunctions(module.ptr(), plain_functions.data()) != 0) throw py::error_already_set();
   module.def("_assume_architecture", torch::wrap_pybind_function(assume_architecture));
   module.attr("_ACTIVATIONS") =
       py::tuple(py::cast(std::vector(std::next(kActivationNames.begin()), kActivationNames.end())));

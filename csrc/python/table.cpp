@@ -17,7 +17,6 @@ namespace py = pybind11;
 using plan::Kernel;
 
 using Choice = std::tuple<std::size_t, int, int, int, int, int>;  // a kernel's index, its SplitK and its RuntimeTile
-using NamedRates = std::map<std::string, double, std::less<>>;
 
 NamedRates default_rates() {
   NamedRates named;
@@ -25,16 +24,27 @@ NamedRates default_rates() {
   return named;
 }
 
-// The cycles that the planner estimates, with these rates, for each way to run an aligned product on Hopper: one of the
-// epilogue, types and layouts of the kernel with index `like`.
+plan::Rates rates_from(const NamedRates& named) {
+  plan::Rates rates;
+  for (const auto& [name, rate] : plan::kRateNames) rates.*rate = named.at(std::string(name));
+  return rates;
+}
+
+// A GPU's SMs and shared memory, and the compute capability and form of the code that it runs.
+using Code = std::tuple<int, int, int, bool>;
+
+// The cycles that the planner estimates, with these rates, for each way to run an aligned product on the GPU's newest
+// main loop: one of the epilogue, types and layouts of the kernel with index `like`.
 std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, std::size_t like, bool is_activated,
-                                   int extra_tiles, bool sums_rows, int sm_count, const NamedRates& rates) {
-  static constexpr plan::Target kBuild{.capability = arch::Sm90::kMinCapability, .is_ptx = false};
-  plan::Machine machine{
-      .device = {.capability = kBuild.capability, .sm_count = sm_count, .shared_bytes = arch::Sm90::kSharedBytes},
-      .build = std::span(&kBuild, 1),
-      .kernels = kernels::table()};
-  for (const auto& [name, rate] : plan::kRateNames) machine.rates.*rate = rates.at(std::string(name));
+                                   int extra_tiles, bool sums_rows, const Code& code, const NamedRates& rates) {
+  const auto [sm_count, shared_bytes, capability, is_ptx] = code;
+  const plan::Target target{.capability = capability, .is_ptx = is_ptx};
+  const plan::Measurements measured{.rates = rates_from(rates)};
+  plan::Machine machine{.device = {.capability = capability, .sm_count = sm_count, .shared_bytes = shared_bytes},
+                        .build = std::span(&target, 1),
+                        .kernels = kernels::table(),
+                        .measured = &measured};
+  const bool has_wgmma = !is_ptx && arch::features_of(capability).has_wgmma();
 
   if (like >= machine.kernels.size()) throw py::value_error("warpgemm: there is no kernel " + std::to_string(like));
   const Kernel& kind = machine.kernels[like];
@@ -61,7 +71,10 @@ std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, std::s
                                        .only_scales = !is_activated && extra_tiles == 0};
   std::map<Choice, double> cycles;
   plan::each_plan(problem, epilogue, machine, {}, [&](const plan::Plan& plan) {
-    if (plan.kernel->loop != plan::MainLoop::Hopper) return;
+    const bool is_newest = has_wgmma ? plan.kernel->loop == plan::MainLoop::Hopper
+                                     : plan::rank(*plan.kernel, problem, machine.device, {}) == 0 &&
+                                           plan.kernel->op_class == OpClass::TensorOp;
+    if (!is_newest) return;
     cycles[{plan.kernel - machine.kernels.data(), plan.split_k.cluster, plan.split_k.workspace, plan.tile.rows,
             plan.tile.cluster_m, plan.tile.cluster_n}] = plan.cycles;
   });
@@ -69,6 +82,13 @@ std::map<Choice, double> estimates(const std::tuple<int, int, int>& size, std::s
 }
 
 }  // namespace
+
+plan::Measurements measurements_from(const NamedRates& rates, const NamedWins& wins) {
+  plan::Measurements measured{.rates = rates_from(rates)};
+  for (std::size_t kind = 0; kind < measured.wins.bands.size(); ++kind)
+    measured.wins.bands.at(kind) = wins.at(std::string(plan::kProductKindNames.at(kind)));
+  return measured;
+}
 
 void bind_table(py::module_& module) {
   py::class_<Kernel>(module, "_Kernel")
@@ -112,6 +132,8 @@ void bind_table(py::module_& module) {
   });
   module.def("_rates", default_rates);
   module.def("_estimates", estimates);
+  module.attr("_PRODUCT_KINDS") = py::tuple(py::cast(plan::kProductKindNames));
+  module.attr("_BAND_ROWS") = py::tuple(py::cast(plan::kBandRows));
 }
 
 }  // namespace warpgemm::ops

@@ -7,7 +7,18 @@
 
 #include "warpgemm/plan/kernel.h"
 
+#include <map>
+#include <string>
+
+#include "warpgemm/plan/planner.h"
+
 namespace warpgemm::ops {
+
+using NamedRates = std::map<std::string, double, std::less<>>;
+using NamedWins = std::map<std::string, std::uint8_t, std::less<>>;
+
+// Each map must have every name.
+plan::Measurements measurements_from(const NamedRates& rates, const NamedWins& wins);
 
 inline std::tuple<int, int, int> tile_of(const plan::Kernel& kernel) {
   return {kernel.tile_m, kernel.tile_n, kernel.tile_k};

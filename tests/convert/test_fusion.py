@@ -317,11 +317,7 @@ def test_a_fused_block_still_scripts():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_block_is_fused_by_default_only_where_that_is_at_parity(device, dtype):
-    is_at_parity = (
-        dtype == torch.float32
-        if device == "cpu"
-        else dtype != torch.float32 and torch.cuda.get_device_capability() == (9, 0)
-    )
+    is_at_parity = (dtype == torch.float32) == (device == "cpu")
     model, x = wg.convert(Gated()).to(device, dtype), torch.randn(2, 8).to(device, dtype)
     assert our_ops(lambda: model(x))["gated_mlp"] == is_at_parity
     assert ("not measured to be as fast" in wg.report(model)) != is_at_parity

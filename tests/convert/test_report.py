@@ -169,11 +169,6 @@ def test_a_model_without_layers_warns():
         assert ["has no plain nn.Linear" in message for message in warnings_of(work)] == [True]
 
 
-def test_the_default_follows_what_was_built():
-    assert ((9, 0), torch.bfloat16) in parity._parity_for([(80, False), (90, False)])
-    assert not parity._parity_for([(80, False), (80, True)]) | parity._parity_for([(90, True)])
-
-
 def own_forward(layer):
     layer.forward = functools.wraps(layer.forward)(lambda x: F.linear(x, layer.weight, layer.bias))
     return layer

@@ -24,19 +24,19 @@ def instance(chosen):
     return next(kernel for name, kernel in KERNELS.items() if re.fullmatch(pattern, name))
 
 
-# For each build, the capabilities that get wgmma, and those that get Sm80's mma.sync. The others run Sm75's code if the
-# build has any for them, and else ATen.
+# For each build, the capabilities that have wgmma, and those that have Sm80's mma.sync. The others have Sm75's code if
+# the build has any for them.
 BUILDS = {
-    EVERYTHING: ({90}, {80, 86, 87, 89, 120, 121, 130}),
-    "8.0+PTX": (set(), {80, 86, 87, 89, 90, 120, 121, 130}),
+    EVERYTHING: ({90}, {80, 86, 87, 89, 100, 103, 110, 120, 121, 130}),
+    "8.0+PTX": (set(), set(DEVICES) - {75}),
     "8.0": (set(), {80, 86, 87, 89}),
     "8.6": (set(), {86, 87, 89}),
     "9.0": ({90}, set()),
-    "9.0+PTX": ({90}, {120, 121, 130}),
+    "9.0+PTX": ({90}, {100, 103, 110, 120, 121, 130}),
     "7.5+PTX": (set(), set()),
     "12.0": (set(), {120, 121}),
 }
-TURING = {(75, EVERYTHING)} | {(capability, "7.5+PTX") for capability in set(DEVICES) - {100, 103, 110}}
+TURING = {(75, EVERYTHING)} | {(capability, "7.5+PTX") for capability in DEVICES}
 
 
 @pytest.mark.parametrize("build", BUILDS)
@@ -47,7 +47,9 @@ def test_picks_only_what_the_device_and_the_build_have(build, capability):
     sizes = [(8, 768, 768), (512, 4096, 4096), (8192, 14336, 4096), (4095, 4097, 4099)]
     layouts = itertools.product([False, True], repeat=2)
     for size, transposed, dtype in itertools.product(sizes, layouts, [torch.float16, torch.bfloat16]):
-        chosen = plan(*size, capability, build, dtype, transposed)
+        by_default = plan(*size, capability, build, dtype, transposed)
+        assert by_default.instruction == ("wgmma" if expected == "wgmma" else "ATen")
+        chosen = plan(*size, capability, build, dtype, transposed, batch_invariant=True)
         if expected == "ATen" and (capability, build) in TURING:
             assert (chosen.instruction, chosen.arch) == (("mma.sync", 75) if dtype == torch.float16 else ("fma", 50))
         else:
@@ -64,7 +66,7 @@ def test_picks_only_what_the_device_and_the_build_have(build, capability):
 
 def test_says_why_aten_runs():
     assert "Rebuild warpgemm with TORCH_CUDA_ARCH_LIST=8.6" in plan(64, 64, 64, 86).reason
-    assert "far below" in plan(64, 64, 64, 100, EVERYTHING).reason
+    assert "have not been measured on compute capability 8.9" in plan(64, 64, 64, 89, EVERYTHING).reason
 
 
 def test_a_forced_class_runs_even_where_aten_is_faster():
@@ -93,7 +95,7 @@ def test_a_lean_kernel_gets_only_common_calls(call):
 
 
 def best(work, *size):
-    cycles = sweep.Problem(work, *size).estimates(132, _C._rates())
+    cycles = sweep.Problem(work, *size).estimates((132, 227 * 1024, 90, False), _C._rates())
     index, cluster_splits, workspace_splits, *_ = min(cycles, key=cycles.get)
     return _C._kernels()[index], cluster_splits, workspace_splits
 

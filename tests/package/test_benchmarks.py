@@ -8,6 +8,7 @@ import torch
 from benchmarks import experts, fit, layers, models, packed, report, suites, sweep
 from benchmarks.measure import Result, check, measure
 from warpgemm import _C
+from warpgemm._tuning import fitting
 
 
 def test_the_suites_have_their_shapes():
@@ -67,15 +68,16 @@ def test_the_planner_is_checked_on_shapes_that_it_was_not_fitted_to():
 
 def test_the_fit_follows_another_gpus_timings(tmp_path):
     other = {**_C._rates(), "l2_b": _C._rates()["l2_b"] / 3, "cluster_split": _C._rates()["cluster_split"] * 4}
+    code = (114, 227 * 1024, 90, False)
     names, rows = [kernel.name for kernel in _C._kernels()], []
     for problem in list(sweep.problems())[::17]:
-        ways = problem.estimates(114, other).items()
-        timings = [(names[i], split, cycles / fit.CYCLES_A_MICROSECOND) for (i, *split), cycles in ways]
+        ways = problem.estimates(code, other).items()
+        timings = [(names[i], split, cycles / fitting.CYCLES_A_MICROSECOND) for (i, *split), cycles in ways]
         rows.append({**vars(problem), "timings": timings})
-    (tmp_path / "sweep.json").write_text(json.dumps({"sm_count": 114, "problems": rows}))
+    (tmp_path / "sweep.json").write_text(json.dumps({"code": code, "problems": rows}))
     timed = fit.read(tmp_path / "sweep.json")
-    rates = fit.minimise(lambda trial: sum(one.loss(trial) for one in timed), _C._rates())
-    before, after = (sum(one.regret(each) for one in timed) / len(timed) for each in (_C._rates(), rates))
+    rates = fitting.fit(timed)
+    before, after = (fitting.mean_regret(timed, each) for each in (_C._rates(), rates))
     assert after < 0.01 < before
 
 
@@ -83,7 +85,8 @@ def test_the_fit_follows_another_gpus_timings(tmp_path):
 @pytest.mark.hopper
 def test_the_sweep_times_several_kernels_and_splits():
     noise = torch.randn(2**28, device="cuda", dtype=torch.bfloat16)
-    timings = sweep.measure(sweep.Problem("forward", 16, 768, 3072), noise, 132)
-    assert len({name for name, *_ in timings}) > 1
+    problem = sweep.Problem("forward", 16, 768, 3072)
+    timings = sweep.measure(problem.dense_call(), sweep.likeliest(problem, _C._describe_gpu(0)[1], 16), noise)
+    assert len({kernel for kernel, *_ in timings}) > 1
     assert len({split for _, split, *_ in timings}) > 1
-    assert all(microseconds > 1.5 for *_, microseconds in timings)  # its weight takes that long to read
+    assert min(timings.values()) > 1.5  # its weight takes that long to read

@@ -59,10 +59,7 @@ def test_a_model_in_a_folder(capsys, tmp_path, family):
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 def test_it_says_where_the_default_would_fuse_nothing(capsys, dtype):
     assert main(["--batch", "1", "--tokens", "4", "--dtype", dtype]) == 0
-    if torch.cuda.is_available():
-        is_at_parity = dtype == "bf16" and torch.cuda.get_device_capability() == (9, 0)
-    else:
-        is_at_parity = dtype == "fp32"
+    is_at_parity = dtype == ("bf16" if torch.cuda.is_available() else "fp32")
     assert ("converts with force=True" in capsys.readouterr().out) != is_at_parity
 
 

@@ -32,6 +32,7 @@ def test_the_switch_that_forbids_split_k_is_obeyed(dtype, name):
 
 @pytest.fixture
 def without_kernels():
+    _C._set_profile(None)
     _C._assume_architecture(100)
     yield
     _C._assume_architecture(None)
@@ -91,5 +92,4 @@ def test_the_report_says_that_cublas_runs():
     with profiled() as events:
         model(randn(4, 8, device="cuda"))
     assert any(event.name in ("aten::mm", "aten::addmm") for event in events)
-    assert "ATen runs" in wg.report(model)
-    assert "1 fused, 0 converted" in wg.report(model)  # the norm, which has no product
+    assert "products are PyTorch's, with our passes around them" in wg.report(model)

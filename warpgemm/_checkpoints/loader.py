@@ -62,7 +62,9 @@ class Loader:
         """A layer whose own weight is stored quantized no longer shares another's. The model's other ties stay."""
         model = self._model
         ties = model.all_tied_weights_keys
-        if [ties.pop(target.key) for target in self._targets if target.key in ties]:
+        if untied := ties.keys() & {target.key for target in self._targets}:
+            for key in untied:
+                del ties[key]
             model._tied_weights_keys = dict(ties)
             for config in () if ties else (model.config, model.config.get_text_config(decoder=True)):
                 config.tie_word_embeddings = False

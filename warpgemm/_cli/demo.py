@@ -15,6 +15,7 @@ import warpgemm as wg
 from warpgemm._cli import timing
 from warpgemm._cli.demo_models import DemoError, Workload, built_in, hugging_face
 from warpgemm._cli.info import info
+from warpgemm._cli.tune import tune
 from warpgemm._runtime.parity import is_at_parity
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -31,7 +32,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "model",
         nargs="?",
-        help="a Hugging Face model's name or folder (default: a built-in one); or `info`, for what a bug report needs",
+        help="a Hugging Face model's name or folder (default: a built-in one); or `info`, for what a bug report needs; "
+        "or `tune`, which measures this GPU",
     )
     parser.add_argument("--batch", type=_positive, help="sequences or images (default: 32 on a GPU, else 2)")
     parser.add_argument("--tokens", type=_positive, help="tokens a sequence (default: 512 on a GPU, else 64)")
@@ -123,6 +125,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.model == "info":
         print(info())
         return 0
+    if options.model == "tune":
+        if fault := tune():
+            print(f"warpgemm: {fault}", file=sys.stderr)
+        return 1 if fault else 0
     on_gpu = torch.cuda.is_available()
     options.dtype = options.dtype or ("bf16" if on_gpu else "fp32")
     device, dtype = torch.device("cuda" if on_gpu else "cpu"), _DTYPES[options.dtype]

@@ -1,8 +1,8 @@
-"""Side-by-side timing, for the demo and the benchmarks."""
+"""Side-by-side timing, for the demo, `tune` and the benchmarks."""
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import torch
@@ -27,6 +27,18 @@ def captured(work: Work, pool: torch.cuda._POOL_HANDLE | None = None) -> Work:
         graph.capture_end()
     torch.cuda.current_stream().wait_stream(side)
     return graph.replay
+
+
+def sets_to_exceed_l2(operand_bytes: int) -> int:
+    """How many sets of operands are together four times L2."""
+    l2_bytes: int = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    return 1 + max(1, 4 * l2_bytes // operand_bytes)
+
+
+def call_on_each(function: Callable[..., object], sets: Sequence[Sequence[torch.Tensor]]) -> None:
+    """One round of a contender's work."""
+    for operands in sets:
+        function(*operands)
 
 
 def _gpu_seconds(work: Work) -> float:

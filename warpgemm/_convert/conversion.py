@@ -144,7 +144,7 @@ def _why_nothing_changes(model: nn.Module, layers: list[nn.Module], force: bool)
     if is_at_parity(device, torch.bfloat16, is_fused=True):
         remedy = "Cast it to bfloat16 or float16, or run it under autocast"
     else:
-        remedy = "They are the default for 16-bit floats on an H100, with a build for 9.0"
+        remedy = "They are the default for 16-bit floats on a GPU that the build covers"
     return (
         f"our kernels are not measured to be as fast as PyTorch's for {dtype} on {device}, so the model will go on "
         f"using PyTorch's. {remedy}; force=True uses ours anyway"

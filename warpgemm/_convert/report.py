@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from warpgemm import _C
 from warpgemm._convert import coverage
 from warpgemm._convert.conversion import check_model
 from warpgemm._convert.fusion import guards
@@ -33,6 +34,7 @@ from warpgemm._runtime.parity import is_at_parity, product_dtype
 
 _FUSED, _CONVERTED, _LEFT = "fused", "converted", "left"
 _FAST_PATH = "in eval mode PyTorch's fast path multiplies instead, unless gradients are recorded"
+_AROUND_ATEN = "ATen runs the product, and our passes the rest: "
 _LARGE_SHARE = 0.01  # of the weights, from which one that we do not serve gets a line
 _MOST_FORMULAS = 6
 _LARGE_VOCABULARY = 4096  # from which the logits are a model's largest activation
@@ -84,7 +86,7 @@ def _running(module: nn.Module, method: Method, is_under_fsdp: bool, like: Any) 
 
 
 def _why_no_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
-    """For our ops on a GPU."""
+    """Why our ops would run no kernel of ours on a GPU, not even a pass."""
     if device.type != "cuda":
         return None
     operand = torch.empty(64, 64, device=device, dtype=dtype)
@@ -92,7 +94,28 @@ def _why_no_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
         plan = explain(operand, operand)
     except (TypeError, ValueError) as error:
         return str(error)
-    return None if plan.kernel else plan.reason
+    return None if plan.kernel or plan.reason.startswith(_AROUND_ATEN) else plan.reason
+
+
+def _routes(device: torch.device, dtype: torch.dtype) -> tuple[list[int], str]:
+    """The bands of rows in which ATen multiplies a layer on that GPU, and why."""
+    weight, reason = torch.empty(64, 64, device=device, dtype=dtype), ""
+    bands: list[int] = []
+    for band, rows in enumerate([*_C._BAND_ROWS, 2 * _C._BAND_ROWS[-1]]):
+        with contextlib.suppress(TypeError, ValueError):  # a refusal has a line of its own
+            if (plan := explain(weight.new_empty(rows, 64), weight)).reason.startswith(_AROUND_ATEN):
+                bands, reason = [*bands, band], plan.reason.removeprefix(_AROUND_ATEN)
+    return bands, reason
+
+
+def _route_remark(device: torch.device, dtype: torch.dtype) -> str:
+    bands, reason = _routes(device, dtype)
+    if not bands:
+        return f"On {device}, the {dtype} layers multiply on our kernels."
+    edges = [0, *_C._BAND_ROWS]
+    spans = [f"{edges[b] + 1} to {edges[b + 1]}" if b + 1 < len(edges) else f"over {edges[b]}" for b in bands]
+    which = "" if len(bands) == len(edges) else f" of {', '.join(spans)} rows"
+    return f"On {device}, the {dtype} products{which} are PyTorch's, with our passes around them: {reason}."
 
 
 def _might_be_block(module: nn.Module) -> bool:
@@ -112,7 +135,9 @@ class _Survey:
 
     def __init__(self, model: nn.Module) -> None:
         self.lines: list[Line] = []
-        self.devices: set[str] = set()  # of the layers that we serve
+        self.places: set[tuple[torch.device, torch.dtype | None]] = (
+            set()
+        )  # of the layers that we serve; None unless dense
         self._seen: set[nn.Module] = set()
         self._in_fusion: set[nn.Module] = set()  # that an outer module runs
         self._bypassed: dict[nn.Module, str] = {}
@@ -248,7 +273,7 @@ class _Survey:
             self.lines.append(Line(name, _LEFT, reason))
             return
         self._served.update(map(id, module.parameters(recurse=False)))
-        self.devices.add(place.type)
+        self.places.add((place, None))
         if converted.is_fused(module):
             status, detail = _FUSED, f"experts of down({converted.activation}(gate(x)) * up(x)), with their routing"
         else:
@@ -305,6 +330,8 @@ class _Survey:
             return fault
         only_where_level = not is_forced(layer) if is_conv1d(layer) else getattr(layer, "_only_where_level", False)
         if only_where_level and not modes.keywords and not is_at_parity(device, dtype, is_fused=False):
+            if device.type == "cuda" and dtype.itemsize == 2 and (reason := _routes(device, dtype)[1]):
+                return f"it has nothing to fuse, and its product is PyTorch's: {reason}"
             remedy = "under autocast it is, and " if is_at_parity(device, torch.bfloat16, is_fused=False) else ""
             where = f"{dtype} on {device}"
             return f"ours is not measured as fast as PyTorch's kernel for {where}; {remedy}force=True overrides that"
@@ -321,7 +348,7 @@ class _Survey:
             status, detail = _LEFT, reason
         else:
             self._served.update(keys)
-            self.devices.add(device.type)
+            self.places.add((device, None if is_packed else dtype))
             if is_packed:
                 status, detail = _CONVERTED, _packing_of(layer)
             elif layer in self._in_fusion:
@@ -350,6 +377,8 @@ def report(model: nn.Module) -> str:
     served, looked_up = survey.shares()
     summary = f"Our ops serve {served:.0%} of the weights"
     summary += f"; {looked_up:.0%} are embeddings, which are only looked up." if looked_up >= 0.005 else "."
-    if survey.devices - {"cuda"}:
+    if any(device.type != "cuda" for device, _ in survey.places):
         summary += " Off the GPU, our ops call PyTorch's kernels."
+    for device, dtype in sorted(survey.places, key=str):
+        summary += f"\n{_route_remark(device, dtype)}" if device.type == "cuda" and dtype else ""
     return "\n".join([*table(lines), summary, ", ".join(f"{counts[one]} {one}" for one in (_FUSED, _CONVERTED, _LEFT))])

@@ -3,10 +3,12 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from warpgemm._linear.activations import Activation, activation_name
 from warpgemm._linear.functional import is_exporting_to_onnx, linear
 from warpgemm._runtime import modes
+from warpgemm._runtime.native import call_layer
 from warpgemm._runtime.parity import costs_speed
 
 
@@ -19,8 +21,13 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """Computes `input @ weight.T + bias`."""
-        weight = self.weight
         # TorchScript skips a block only under this very test.
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if type(self) is Linear and not is_dynamo_compiling():
+                y = call_layer(input, self._parameters, self._only_where_level)  # all that follows, for plain tensors
+                if y is not None:
+                    return y
+        weight = self.weight
         if not torch.jit.is_scripting():
             # Another library may have kept this method, and call it after `revert` has changed the class.
             is_ours = isinstance(self, Linear) and not is_exporting_to_onnx()

@@ -208,7 +208,7 @@ def feed_forward(
     x: Tensor, layers: Sequence[AdaptedLayer], activation: str | None, down: AdaptedLayer | None, residual: Maybe
 ) -> Tensor:
     """`down(activation(gate(x)) * up(x)) + residual`, where `layers` are the gate and any up layer."""
-    code = 0 if activation is None else native.ACTIVATIONS.index(activation) + 1
+    code = native.activation_code(activation)
     if down is not None and has_dropout([down]):  # which needs the hidden values in autograd's graph
         return linears(_run(x, layers, code, None, None)[0], [down], residual)[0]
     return _run(x, layers, code, down, residual)[0]

@@ -43,8 +43,7 @@ def linears(x: Tensor, weights: Sequence[Any], biases: Sequence[Tensor | None], 
 
 def gate(gates: Tensor, ups: Tensor, activation: str | None) -> Tensor:
     """`activation(gates) * ups`, in one pass."""
-    code = 0 if activation is None else 1 + native.ACTIVATIONS.index(activation)
-    hidden: Tensor = _gate(gates, ups, code, modes.is_batch_invariant())
+    hidden: Tensor = _gate(gates, ups, native.activation_code(activation), modes.is_batch_invariant())
     return hidden
 
 

@@ -9,6 +9,8 @@ from torch._C import _get_sm_carveout_experimental, _set_sm_carveout_experimenta
 
 from warpgemm._runtime.native import Arch, set_modes
 
+ATEN_PRODUCTS = 0  # as the ops' `arch`
+
 # The modes that are on, as keywords of the ops. The library holds them too, for ops that are called directly. The
 # functions pass this copy, so that torch.compile guards on it, and its caches see it in the graph.
 keywords: dict[str, int] = {}
@@ -87,6 +89,17 @@ def use_arch(architecture: Arch) -> Iterator[None]:
     if not isinstance(architecture, Arch):
         raise TypeError(f"warpgemm.use_arch: architecture must be an Arch, such as Arch.Sm80, not {architecture!r}")
     with _mode("arch", int(architecture)):
+        yield
+
+
+@contextmanager
+def use_aten_products() -> Iterator[None]:
+    """Leaves every matrix product to PyTorch, in the tensors' own dtype, and runs only our passes around them.
+
+    That is the default on a GPU on which our products have not been measured. As with `use_arch`, a backward pass and
+    a captured CUDA graph keep the mode, and of the two, the innermost holds. An `op_class` overrides it.
+    """
+    with _mode("arch", ATEN_PRODUCTS):
         yield
 
 

@@ -33,16 +33,22 @@ if _selection := " ".join(_build_record()[2:]):
 try:
     from warpgemm._C import _ACTIVATIONS as ACTIVATIONS
     from warpgemm._C import Arch, OpClass, Plan, _products
-    from warpgemm._C import _build_targets as build_targets
+    from warpgemm._C import _call_layer as call_layer
     from warpgemm._C import _explain as explain
     from warpgemm._C import _explain_packed as explain_packed
     from warpgemm._C import _mode_codes as mode_codes
+    from warpgemm._C import _routes_on as routes_on
     from warpgemm._C import _set_modes as set_modes
 except ImportError as error:
     raise ImportError(
         f"warpgemm's compiled library is missing, or cannot be loaded beside torch {torch.__version__}. {_ADVICE} "
         f"The loader said: {error}"
     ) from error
+
+
+def activation_code(name: str | None) -> int:
+    """As the private ops take it."""
+    return 0 if name is None else 1 + ACTIVATIONS.index(name)
 
 
 class Product(NamedTuple):
@@ -75,9 +81,11 @@ __all__ = [
     "OpClass",
     "Plan",
     "Product",
-    "build_targets",
+    "activation_code",
+    "call_layer",
     "explain",
     "explain_packed",
     "mode_codes",
+    "routes_on",
     "set_modes",
 ]

@@ -1,30 +1,14 @@
-"""Where our ops have been measured to be as fast as PyTorch's, so that converting a model costs no speed."""
+"""Where our ops are as fast as PyTorch's, so that converting a model costs no speed."""
 
 import torch
 
-from warpgemm._runtime.native import build_targets
+from warpgemm._runtime import native
 
 
-def _parity_for(build: list[tuple[int, bool]]) -> frozenset[tuple[tuple[int, int], torch.dtype]]:
-    """Pairs of a compute capability and a dtype. docs/performance.md has the measurements.
-
-    They are of the wgmma kernels, which a build holds only as machine code for 9.0.
-    """
-    return frozenset({((9, 0), torch.bfloat16), ((9, 0), torch.float16)} if (90, False) in build else ())
-
-
-_AT_PARITY = _parity_for(build_targets())
-
-_capabilities: dict[int, tuple[int, int]] = {}
-
-
-def _capability(index: int) -> tuple[int, int]:
-    # Dynamo folds the query into a constant, but would guard on the cache's contents and recompile.
-    if torch.compiler.is_dynamo_compiling():
-        return torch.cuda.get_device_capability(index)
-    if index not in _capabilities:
-        _capabilities[index] = torch.cuda.get_device_capability(index)
-    return _capabilities[index]
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _routes_on(index: int) -> tuple[bool, bool]:
+    """Whether the build has our passes for that GPU, and whether our products win on any of its layers."""
+    return native.routes_on(index)
 
 
 def is_autocasting(weight: torch.Tensor) -> bool:
@@ -47,9 +31,14 @@ def product_dtype(weight: torch.Tensor, device: torch.device | None = None) -> t
 
 
 def is_at_parity(device: torch.device, dtype: torch.dtype, is_fused: bool) -> bool:
-    """Off the GPU our ops make PyTorch's own calls, but the CPU widens a fused 16-bit product to fp32."""
+    """Around PyTorch's products, our passes beat eager's, but not those that a compiler fuses.
+
+    Off the GPU our ops make PyTorch's own calls, but the CPU widens a fused 16-bit product to fp32.
+    """
     if device.type == "cuda":
-        return (_capability(device.index), dtype) in _AT_PARITY
+        has_passes, has_products = _routes_on(device.index)
+        is_worthwhile = has_products or (has_passes and is_fused and not torch.compiler.is_compiling())
+        return is_worthwhile and dtype in (torch.bfloat16, torch.float16)
     return not (is_fused and device.type == "cpu" and dtype.itemsize == 2)
 
 

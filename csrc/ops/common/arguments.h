@@ -33,7 +33,8 @@ inline Tensor as_rows(const Tensor& tensor) {
   return tensor.reshape_symint({rows, tensor.sym_size(-1)});
 }
 
-// An enum as a private op takes it. `op_class` and `arch` are -1 where the planner chooses.
+// An enum as a private op takes it. `op_class` and `arch` are -1 where the planner chooses; an `arch` of 0 is
+// plan::kAtenProducts.
 template <class Enum>
 std::int64_t code_of(Enum value) {
   return static_cast<std::int64_t>(value);
@@ -123,7 +124,8 @@ inline plan::Request decode_request(std::int64_t op_class, std::int64_t arch, bo
   if (op_class != -1) request.op_class = parse_op_class(op_class, "_gemm");
   if (arch != -1) {
     const auto is_it = [&](const arch::Features& features) { return features.capability() == arch; };
-    TORCH_CHECK_VALUE(std::ranges::any_of(arch::kArchitectures, is_it), "warpgemm: arch ", arch, " is unknown");
+    TORCH_CHECK_VALUE(arch == code_of(plan::kAtenProducts) || std::ranges::any_of(arch::kArchitectures, is_it),
+                      "warpgemm: arch ", arch, " is unknown");
     request.arch = static_cast<Arch>(arch);
   }
   return request;

@@ -97,7 +97,7 @@ inline Folding rows_of(const Tensor& tensor) { return {leading_sizes(tensor), 0}
 // A vector as one row.
 inline Matrix row_view(Tensor& vector) { return Folding({}, 0).view(vector); }
 
-// Of a tensor with at most two dimensions, which is never copied.
+// Of a tensor that is contiguous or has at most two dimensions, and so is never copied.
 inline Matrix matrix_of(Tensor tensor) { return tensor.defined() ? rows_of(tensor).view(tensor) : Matrix(); }
 
 // A vector with one value for each row.

@@ -9,7 +9,8 @@
 #include <algorithm>
 #include <atomic>
 
-#include "ops/introspection.h"
+#include "ops/common/modes.h"
+#include "ops/common/profile.h"
 #include "warpgemm/plan/cache.h"
 
 namespace warpgemm::ops {
@@ -24,7 +25,8 @@ struct Forced {
 std::atomic<Forced> forced;
 std::atomic<int> assumed_capability = -1;
 
-// The device, without the SMs that PyTorch has been told to leave free, and the build.
+}  // namespace
+
 plan::Machine describe_machine(c10::DeviceIndex index) {
   const cudaDeviceProp* properties = at::cuda::getDeviceProperties(index);  // cached by PyTorch
   const int left_free = at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(0);
@@ -41,8 +43,11 @@ plan::Machine describe_machine(c10::DeviceIndex index) {
     machine.device.capability = capability;
     machine.device.shared_bytes = std::min(machine.device.shared_bytes, arch::features_of(capability).shared_bytes());
   }
+  machine.measured = profile_for(index, machine);
   return machine;
 }
+
+namespace {
 
 // The loss has several products with limits, and the experts several with groups. Forcing a kernel of one of them
 // leaves the others to the planner.
@@ -121,6 +126,7 @@ plan::Launches Gpu::plan(const Problem& problem, const plan::EpilogueSummary& ep
     TORCH_CHECK_VALUE(first.outcome != plan::Outcome::Refused ||
                           (has_alternative && (only.index < 0 || problem.groups.gathered_rows != nullptr)),
                       "warpgemm: ", plan::explain(chosen, problem, epilogue, machine, request).reason);
+    if (first.outcome == plan::Outcome::Aten) check_aten_may_run(request, "under use_aten_products()");
     if (first.kernel != nullptr) checked_extent(plan::tile_count(first.instance(), problem.as_batch()), "tiles");
     return chosen;
   };

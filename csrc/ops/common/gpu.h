@@ -11,6 +11,9 @@
 
 namespace warpgemm::ops {
 
+// The device, without the SMs that PyTorch has been told to leave free; the build; and any profile.
+plan::Machine describe_machine(c10::DeviceIndex index);
+
 // Makes the tensor's device current while it lives.
 class Gpu {
  public:

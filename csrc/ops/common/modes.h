@@ -1,4 +1,4 @@
-// The modes that `use_arch` and `batch_invariant` set.
+// The modes that `use_arch`, `use_aten_products` and `batch_invariant` set.
 #pragma once
 
 #include "ops/common/arguments.h"

@@ -87,10 +87,11 @@ struct MoeBackward : Experts {
 
   // The weights' gradients sum over gathered rows, which TMA must find in order. So here the gathers are passes.
   [[nodiscard]] Results cuda() const {
-    if (!has_kernels()) return reference();
+    const Products whose = products();
+    if (whose == Products::Neither) return reference();
     const Routing routing(index, down.size(0));
-    const auto [of_both, of_weight, of_down] = through_down_layer(routing);
-    const Tensor of_x = wants(kX) ? routing.combine(of_rows(routing, of_both)) : Tensor();
+    const auto [of_both, of_weight, of_down] = through_down_layer(routing, whose);
+    const Tensor of_x = wants(kX) ? routing.combine(of_rows(routing, of_both, whose)) : Tensor();
     const Tensor rows = wants(kGate) || wants(kUp) ? routing.gather(x) : Tensor();
     const std::array<Tensor, kGradients> known{of_x, of_weight, Tensor(), Tensor(), of_down};
     return each_wanted([&, &of_both = of_both](Input input) {
@@ -99,30 +100,40 @@ struct MoeBackward : Experts {
   }
 
   // The gradients of both pre-activations, of the routing weights and of `down`. What else it needs is freed on return.
-  [[nodiscard]] TensorTriple through_down_layer(const Routing& routing) const {
+  [[nodiscard]] TensorTriple through_down_layer(const Routing& routing, Products whose) const {
     const at::ScalarType dtype = x.scalar_type();
     const int columns = checked_extent(down.size(2), "columns");
     const Tensor of_results = routing.gather(incoming), weights = routing.sorted(weight.to(at::kFloat));
     const Tensor of_both = routing.allocate_rows(std::int64_t{2} * columns, dtype);
     const Tensor weighted_hidden = routing.allocate_rows(columns, dtype, wants(kDown));
     const Tensor sums = routing.allocate_rows(ceil_div(columns, epilogue::kReducedColumns), at::kFloat);
-    launch(routing, routing.product(of_results, down.mT()),
-           epilogue::ExpertBackward{.routing_weight = column_of(weights),
-                                    .gate = matrix_of(saved),
-                                    .up = matrix_of(saved).from(0, columns),
-                                    .grad_routing_weight = matrix_of(sums),
-                                    .grad_gate = matrix_of(of_both),
-                                    .grad_up = matrix_of(of_both).from(0, columns),
-                                    .weighted_hidden = wants(kDown) ? matrix_of(weighted_hidden) : Matrix(),
-                                    .activation = activation});
+    const epilogue::ExpertBackward epilogue{.routing_weight = column_of(weights),
+                                            .gate = matrix_of(saved),
+                                            .up = matrix_of(saved).from(0, columns),
+                                            .grad_routing_weight = matrix_of(sums),
+                                            .grad_gate = matrix_of(of_both),
+                                            .grad_up = matrix_of(of_both).from(0, columns),
+                                            .weighted_hidden = wants(kDown) ? matrix_of(weighted_hidden) : Matrix(),
+                                            .activation = activation};
+    if (whose == Products::Ours) {
+      launch(routing, routing.product(of_results, down.mT()), epilogue);
+    } else {
+      const Tensor acc = vendor::grouped_by_rows(of_results, down.mT(), routing.ends());
+      routing.gpu().launch_pass(pass::StoredAccumulator{.extent = extent_of(acc), .first = matrix_of(acc)}, epilogue,
+                                data_type(dtype));
+    }
     return {
         of_both, wants(kWeight) ? routing.unsorted(sums.sum(1)).to(weight.scalar_type()) : Tensor(),
         wants(kDown) ? grouped_weight_gradient(of_results, weighted_hidden, routing.ends(), false, request) : Tensor()};
   }
 
   // Separate weights are two segments of one K.
-  [[nodiscard]] Tensor of_rows(const Routing& routing, const Tensor& of_both) const {
+  [[nodiscard]] Tensor of_rows(const Routing& routing, const Tensor& of_both, Products whose) const {
     const auto [of_gates, of_ups] = halves(of_both);
+    if (whose == Products::Atens) {
+      const Tensor first = vendor::grouped_by_rows(up.defined() ? of_gates : of_both, gate.mT(), routing.ends());
+      return up.defined() ? first.add_(vendor::grouped_by_rows(of_ups, up.mT(), routing.ends())) : first;
+    }
     Problem problem = routing.product(up.defined() ? of_gates : of_both, gate.mT());
     if (up.defined()) {
       problem.a2 = matrix_of(of_ups);

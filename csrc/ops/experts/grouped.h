@@ -1,11 +1,14 @@
 // The ops `_grouped` and `_grouped_outer`: a layer with a weight for each group of rows, and that weight's gradient.
 #pragma once
 
+#include <ATen/ops/arange.h>
+#include <ATen/ops/searchsorted.h>
 #include <ATen/ops/stack.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 
 #include "ops/common/autograd.h"
 #include "ops/experts/products.h"
+#include "ops/experts/vendor.h"
 #include "ops/linear/gradients.h"
 
 namespace warpgemm::ops {
@@ -25,8 +28,8 @@ inline bool is_capturing() {
 // Each group's size, as the kernels read the offsets, and last that of the rest. On a GPU this waits for the stream.
 inline std::vector<std::int64_t> group_sizes(const Tensor& offsets, std::int64_t rows) {
   TORCH_CHECK(!offsets.is_cuda() || !is_capturing(),
-              "warpgemm: a grouped product can be captured in a CUDA graph only in float16 or bfloat16, on Sm80 to "
-              "Sm90 or Sm120");
+              "warpgemm: a grouped product can be captured in a CUDA graph only where one kernel multiplies it, "
+              "which needs 16-bit floats and Sm80 or later; PyTorch's own also needs bfloat16");
   const Tensor on_host = offsets.cpu();
   std::vector<std::int64_t> sizes;
   std::int64_t begin = 0;
@@ -121,7 +124,24 @@ struct Grouped {
                                       .preactivation = saves ? matrix_of(preactivation) : Matrix(),
                                       .output = matrix_of(output),
                                       .activation = activation};
-    return launch_grouped(gpu, problem, epilogue, problem.a.type, request) ? results : reference();
+    if (launch_grouped(gpu, problem, epilogue, problem.a.type, request)) return results;
+    const bool is_atens =
+        vendor::has_grouped_product(gpu, x, weight.size(0), {weight.size(1), weight.size(2)}, request);
+    return is_atens ? by_aten() : reference();
+  }
+
+  // An empty group takes no row, so a row's group is the number of those that end at or before it.
+  [[nodiscard]] TensorPair by_aten() const {
+    const reference::NoAutocast no_autocast;
+    const Tensor ends = vendor::rising(offsets, x.size(0));
+    const Tensor groups =
+        at::searchsorted(ends, at::arange(x.size(0), ends.options()), /*out_int32=*/true, /*right=*/true);
+    const Tensor is_rest = (groups == ends.size(0)).unsqueeze(1);
+    Tensor sums = vendor::grouped_by_rows(x, weight, ends);
+    if (bias.defined()) sums += bias.index_select(0, groups.clamp_max(ends.size(0) - 1));
+    sums.masked_fill_(is_rest, 0);
+    if (activation == Activation::None) return {sums, saves ? sums.clone() : x.new_empty({0})};
+    return {reference::activate(sums, activation).masked_fill_(is_rest, 0), saves ? sums : x.new_empty({0})};
   }
 
   [[nodiscard]] TensorPair autograd() const;
@@ -165,9 +185,11 @@ struct GroupedOuter {
     if (extent_of(a).rows == 0 || output.numel() == 0) return output.zero_();
     const Tensor ends = offsets.contiguous();
     const Problem problem = grouped_along_k(a, b, ends);
-    return launch_grouped(gpu, problem, epilogue::Linear<>{.output = batch_of(output)}, problem.a.type, request)
-               ? output
-               : reference();
+    if (launch_grouped(gpu, problem, epilogue::Linear<>{.output = batch_of(output)}, problem.a.type, request))
+      return output;
+    output.reset();
+    const bool is_atens = vendor::has_grouped_product(gpu, a, ends.size(0), {a.size(1), b.size(1)}, request);
+    return is_atens ? vendor::grouped_along_k(a, b, vendor::rising(ends, a.size(0))) : reference();
   }
 };
 

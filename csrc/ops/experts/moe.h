@@ -51,9 +51,17 @@ struct Experts {
     if (up.defined()) check_alike(up, "up_weight", gate, op);
   }
 
-  [[nodiscard]] bool has_kernels() const {
-    return extent_of(x).rows > 0 && index.numel() > 0 && gate.numel() > 0 && down.numel() > 0 &&
-           has_grouped_kernels(x, request);
+  // Whose grouped products run between our passes. With neither's, the reference definition serves.
+  enum class Products : std::uint8_t { Ours, Atens, Neither };
+
+  [[nodiscard]] Products products() const {
+    if (extent_of(x).rows == 0 || index.numel() == 0 || gate.numel() == 0 || down.numel() == 0)
+      return Products::Neither;
+    if (has_grouped_kernels(x, request)) return Products::Ours;
+    const Gpu gpu(x);
+    const bool has_product =
+        vendor::has_grouped_product(gpu, x, down.size(0), {x.size(1), down.size(1), down.size(2)}, request);
+    return gpu.has_code() && has_product ? Products::Atens : Products::Neither;
   }
 
   // For a product that the kernels are known to have.
@@ -118,13 +126,30 @@ struct Moe : Experts {
   }
 
   [[nodiscard]] TensorPair cuda() const {
-    if (!has_kernels()) return reference();
+    const Products whose = products();
+    if (whose == Products::Neither) return reference();
     const Routing routing(index, down.size(0));
+    if (whose == Products::Atens) return around_atens_products(routing);
     const Tensor saved = routing.allocate_rows(2 * down.size(2), x.scalar_type(), saves);
     const Tensor hidden_rows = expand(routing, saved);
     const Tensor results = routing.allocate_rows(down.size(1), x.scalar_type());
     launch(routing, routing.product(hidden_rows, down), epilogue::Linear<>{.output = matrix_of(results)});
     return {routing.combine(results, weight), saved};
+  }
+
+  [[nodiscard]] TensorPair around_atens_products(const Routing& routing) const {
+    const auto multiply = [&](const Tensor& a, const Tensor& b) {
+      return vendor::grouped_by_rows(a, b, routing.ends());
+    };
+    const Tensor rows = routing.gather(x), first = multiply(rows, gate);
+    const auto [gates, ups] = up.defined() ? TensorPair(first, multiply(rows, up)) : halves(first);
+    const Tensor hidden_rows = routing.allocate_rows(down.size(2), x.scalar_type());
+    routing.gpu().launch_pass(
+        pass::StoredAccumulator{.extent = extent_of(gates), .first = matrix_of(gates), .second = matrix_of(ups)},
+        epilogue::Gated{.output = matrix_of(hidden_rows), .activation = activation}, data_type(x.scalar_type()));
+    const Tensor output = routing.combine(multiply(hidden_rows, down), weight);
+    if (!saves) return {output, x.new_empty({0})};
+    return {output, up.defined() ? at::cat({gates, ups}, 1) : first};
   }
 
   // Blocks that gather their rows cannot share them, which costs a large product 5%. A gathered copy costs as much as

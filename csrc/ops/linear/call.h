@@ -111,8 +111,7 @@ inline void check(const Call& call, const Names& names) {
   check_beside_a(call.b, names.b, call.a.scalar_type(), false, call, names);
   TORCH_CHECK_TYPE(call.a.is_complex() || !(call.alpha.isComplex() || call.beta.isComplex()), "warpgemm.", names.op,
                    ": alpha and beta must be real, since ", names.a, " is");
-  TORCH_CHECK_VALUE(!(call.a.is_complex() && call.a.is_cuda() && (call.request.op_class || call.request.arch)),
-                    "warpgemm.", names.op,
+  TORCH_CHECK_VALUE(!(call.a.is_complex() && call.a.is_cuda() && call.request.insists()), "warpgemm.", names.op,
                     ": no op_class multiplies complex dtypes; leave it as None, outside use_arch, and ATen runs");
   if (is_int8) check_integer_epilogue(call, names);
   check_shapes(call, names);

@@ -25,11 +25,10 @@ struct Gemm : Call {
   [[nodiscard]] Tensor cuda() const {
     if (a.is_complex()) return reference();
     Product product(*this);
-    auto epilogue = linear_epilogue_of(product.call, product.folding);
-    Tensor output = product.allocate(epilogue.output, out_dtype);
-    if (product.launch(epilogue)) return output;
-    const bool is_wide = vendor::has_wide_product(*this, product.gpu.machine().device.capability);
-    return is_wide ? std::get<0>(vendor::gemm(product.call, /*saves=*/false)) : Gemm{product.call}.reference();
+    if (std::optional<TensorPair> results = product.launch_linear(/*saves=*/false))
+      return std::get<0>(*std::move(results));
+    return vendor::takes(product.gpu, *this) ? std::get<0>(vendor::gemm(product.gpu, product.call, /*saves=*/false))
+                                             : Gemm{product.call}.reference();
   }
 
   [[nodiscard]] Tensor autograd() const;
@@ -56,12 +55,9 @@ struct GemmSaving : Call {
   [[nodiscard]] TensorPair cuda() const {
     if (a.is_complex()) return reference();
     Product product(*this);
-    auto epilogue = linear_epilogue_of(product.call, product.folding);
-    TensorPair results(product.allocate(epilogue.output, out_dtype),
-                       product.allocate(epilogue.preactivation, saved_dtype()));
-    if (product.launch(epilogue)) return results;
-    const bool is_wide = vendor::has_wide_product(*this, product.gpu.machine().device.capability);
-    return is_wide ? vendor::gemm(product.call, /*saves=*/true) : GemmSaving{product.call}.reference();
+    if (std::optional<TensorPair> results = product.launch_linear(/*saves=*/true)) return *std::move(results);
+    return vendor::takes(product.gpu, *this) ? vendor::gemm(product.gpu, product.call, /*saves=*/true)
+                                             : GemmSaving{product.call}.reference();
   }
 
   [[nodiscard]] TensorPair autograd() const;
@@ -91,15 +87,14 @@ struct GemmSumming : Call {
   [[nodiscard]] TensorPair cuda() const {
     check_a();
     Product product(*this);
-    if (product.problem.n == 0 || product.problem.k != a.size(1)) {  // the product does not read a
-      const EpilogueBackward sum{.grad_output = a.mT(), .dtype = a.scalar_type(), .wants_bias_gradient = true};
-      return {Gemm{*this}.cuda(), std::get<1>(sum.cuda())};
+    if (product.problem.n > 0 && product.problem.k == a.size(1)) {  // otherwise the product does not read a
+      Tensor sums = product.gpu.allocate({product.problem.m}, a.scalar_type());
+      product.problem.row_sums = row_view(sums).transposed();
+      if (const std::optional<TensorPair> results = product.launch_linear(/*saves=*/false))
+        return {std::get<0>(*results), sums};
     }
-    Tensor sums = product.gpu.allocate({product.problem.m}, a.scalar_type());
-    product.problem.row_sums = row_view(sums).transposed();
-    auto epilogue = linear_epilogue_of(product.call, product.folding);
-    const Tensor output = product.allocate(epilogue.output, out_dtype);
-    return product.launch(epilogue) ? TensorPair(output, sums) : GemmSumming{product.call}.reference();
+    const EpilogueBackward sum{.grad_output = a.mT(), .dtype = a.scalar_type(), .wants_bias_gradient = true};
+    return {Gemm{*this}.cuda(), std::get<1>(sum.cuda())};
   }
 };
 

@@ -86,11 +86,12 @@ struct GemmTerms {
     for (Call& term : folded) {
       if (term.a.defined() && term.a.size(-1) > 0) product.problem.terms.at(count++) = term_of(term, product.folding);
     }
-    auto epilogue = linear_epilogue_of(product.call, product.folding);
-    TensorPair results(product.allocate(epilogue.output, first.out_dtype),
-                       product.allocate(epilogue.preactivation, first.out_dtype, saves));
-    return product.launch(epilogue, /*has_alternative=*/count > 0) ? results
-                                                                   : one_by_one(&Gemm::cuda, &GemmSaving::cuda);
+    std::optional<TensorPair> results = product.launch_linear(saves, /*has_alternative=*/count > 0);
+    if (!results && product.is_left_to_aten(linear_epilogue_of(product.call, product.folding)) &&
+        vendor::takes(product.gpu, first))
+      results = vendor::gemm(product.gpu, product.call, saves, folded);
+    if (!results) return one_by_one(&Gemm::cuda, &GemmSaving::cuda);
+    return saves ? *results : TensorPair(std::get<0>(*results), product.gpu.allocate({0}, first.out_dtype));
   }
 
  private:

@@ -81,7 +81,26 @@ Tensor activate(const Tensor& x, std::string_view activation, bool batch_invaria
                              request_under_modes(std::nullopt, batch_invariant).batch_invariant);
 }
 
+bool multiplies_layer(const Tensor& x, const Tensor& weight, bool is_forced) {
+  const plan::Request request = request_under_modes(std::nullopt, false);
+  if (!x.is_cuda() || request.batch_invariant || request.insists() || !is_dense(x) || x.dim() == 0) return true;
+  if (request.arch == plan::kAtenProducts) return false;
+  const plan::Machine machine = describe_machine(x.device().index());
+  if (!plan::loaded_target(machine.device, machine.build)) return is_forced;  // for the warning
+  const bool autocasts = at::autocast::is_autocast_enabled(at::kCUDA) && weight.scalar_type() != at::kDouble;
+  if (!is_16_bit(autocasts ? at::autocast::get_autocast_dtype(at::kCUDA) : weight.scalar_type()))
+    return is_forced && (!weight.is_floating_point() || machine.wins().has(plan::ProductKind::WideTypes));
+  return machine.wins().has(plan::ProductKind::Forward, c10::multiply_integers(leading_sizes(x)));
+}
+
 }  // namespace
+
+Tensor layer_forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, bool is_forced) {
+  static const auto kLinear =
+      c10::Dispatcher::singleton().findSchemaOrThrow("warpgemm::linear", "").typed<decltype(linear)>();
+  return multiplies_layer(x, weight, is_forced) ? kLinear.call(x, weight, bias, {}, {}, {}, {}, {}, false)
+                                                : at::linear(x, weight, bias);
+}
 
 TORCH_LIBRARY(warpgemm, library) {
   define_private<Gemm>(library);

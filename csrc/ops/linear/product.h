@@ -78,6 +78,18 @@ struct Product {
     return chosen;
   }
 
+  [[nodiscard]] bool is_left_to_aten(const epilogue::Epilogue auto& epilogue) const {
+    return plan(epilogue, /*has_alternative=*/true).first.outcome == plan::Outcome::Aten;
+  }
+
+  // The results, from one of our kernels with the linear epilogue. The second is undefined unless it `saves`.
+  [[nodiscard]] std::optional<TensorPair> launch_linear(bool saves, bool has_alternative = false) {
+    auto epilogue = linear_epilogue_of(call, folding);
+    TensorPair results(allocate(epilogue.output, call.out_dtype),
+                       saves ? allocate(epilogue.preactivation, result_dtype(call.a.scalar_type())) : Tensor());
+    return launch(epilogue, has_alternative) ? std::optional(std::move(results)) : std::nullopt;
+  }
+
   // Returns false if no kernel has this product and epilogue. If the caller's op_class or architecture is the cause,
   // it raises instead, unless the op `has_alternative` kernels to try.
   [[nodiscard]] bool launch(const epilogue::Epilogue auto& epilogue, bool has_alternative = false) const {

@@ -67,7 +67,9 @@ struct GatedAdapted {
       product.problem.terms[0].b2 = term_of(terms[1], product.folding).b;
     }
     if (std::optional<TensorTriple> results = base.in_one_launch(product)) return *std::move(results);
-    return concatenated().cuda();
+    return product.is_left_to_aten(epilogue::Gated()) && product.gpu.has_code()
+               ? base.in_a_pass(product, of_gate, of_up)
+               : concatenated().cuda();
   }
 };
 

@@ -144,6 +144,10 @@ class ChunkedCrossEntropy {
   // that token's log_sum; otherwise its limit is zero, and the second launch ends at once.
   [[nodiscard]] Tensor store_exponentials(const TokenChunk& chunk, const Tensor& x, const Tensor& exponentials) const {
     const Tensor statistics = chunk.own(statistics_);
+    if (sorted_.stores_logits()) {
+      sorted_.reduce_stored_logits(chunk, x, exponentials, statistics, smooths_, /*stores_exponentials=*/true);
+      return statistic(statistics, kLogSum);
+    }
     const auto epilogue_with = [&](const Tensor& shift) {
       epilogue::Logits epilogue{sorted_.output_layer(chunk)};
       epilogue.exponentials = matrix_of(exponentials);
@@ -172,7 +176,7 @@ class ChunkedCrossEntropy {
 
   void multiply_for_x(const TokenChunk& chunk, const Tensor& exponentials) const {
     const Tensor products = sorted_.gpu().allocate({chunk.count, op_.head.x.size(-1)}, at::kFloat);
-    sorted_.multiply(exponentials, op_.head.weight.t(), epilogue::Linear<>{.output = matrix_of(products)}, chunk.limit);
+    sorted_.accumulate(exponentials, op_.head.weight.t(), {.total = products, .row_limit = chunk.limit});
     sorted_.scatter(chunk, products, grad_x_, chunk.own(factors_), weight_sums_);
   }
 
@@ -186,11 +190,11 @@ class ChunkedCrossEntropy {
         pass::StoredAccumulator{.extent = extent_of(x), .first = matrix_of(x)},
         epilogue::Rescale{.factor = column_of(factor(chunk, kOfExponentials)), .output = matrix_of(x)},
         data_type(x.scalar_type()));
-    sorted_.multiply(exponentials.t(), x.t(),
-                     epilogue::Linear<>{.bias = matrix_of(of_all),
-                                        .c = chunk.first > 0 ? matrix_of(weight_total_) : Matrix(),
-                                        .output = matrix_of(total)},
-                     {}, chunk.limit);
+    sorted_.accumulate(exponentials.t(), x.t(),
+                       {.total = total,
+                        .earlier = chunk.first > 0 ? weight_total_ : Tensor(),
+                        .bias = of_all,
+                        .k_limit = chunk.limit});
   }
 
   const CrossEntropy& op_;

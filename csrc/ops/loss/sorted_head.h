@@ -3,8 +3,11 @@
 // The tokens are sorted by their targets. That moves the ignored ones to the end, where the products' limits skip them
 // without the host learning how many there are. It also makes the tokens with one target adjacent, so that their rows
 // of the weight's gradient can be added without atomics.
+//
+// Where the products are left to ATen, they cover the ignored tokens too, and a chunk's logits pass through memory.
 #pragma once
 
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/constant_pad_nd.h>
 
 #include "ops/common/gpu.h"
@@ -27,16 +30,15 @@ class SortedHead {
 
   static bool has_kernels(const Head& head) {
     if (!is_16_bit(head.x.scalar_type()) || head.x.numel() == 0) return false;
-    static const int kLimit = 0;
-    const Matrix operand{.type = data_type(head.x.scalar_type()), .row_stride = kStep, .column_stride = 1};
-    const Problem any{.m = kStep, .n = kStep, .k = kStep, .a = operand, .b = operand, .row_limit = &kLimit};
-    const plan::EpilogueSummary logits{.name = epilogue::Logits::kName, .results = operand.type};
-    return Gpu(head.x).plan(any, logits, head.request, /*has_alternative=*/true).first.kernel != nullptr;
+    const Gpu gpu(head.x);
+    return has_own_products(gpu, head) || (gpu.has_code() && !head.request.insists() && !head.request.batch_invariant &&
+                                           vendor::has_wide_product(gpu, head.x.scalar_type()));
   }
 
   explicit SortedHead(Head head)
       : head_(std::move(head)),
         gpu_(head_.x),
+        stores_logits_(!has_own_products(gpu_, head_)),
         words_(checked_extent(head_.weight.size(0), "words")),
         width_(checked_extent(head_.weight.size(1), "terms in each sum")),
         x_rows_(rows_of(head_.x).rows()),
@@ -52,6 +54,7 @@ class SortedHead {
   }
 
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
+  [[nodiscard]] bool stores_logits() const { return stores_logits_; }  // since the products are ATen's
   [[nodiscard]] std::int64_t tokens() const { return round_up<std::int64_t>(x_rows_, kStep); }  // with the padding
   [[nodiscard]] const Tensor& is_counted() const { return is_counted_; }
   [[nodiscard]] std::int64_t runs() const { return ceil_div(words_, epilogue::kReducedColumns); }
@@ -120,6 +123,52 @@ class SortedHead {
                                        .statistics = elements<pass::Statistics>(statistics)});
   }
 
+  // In the place of reduce_logits, if it stores_logits. It may leave `logits` as the exponentials of epilogue::Logits,
+  // with each token's log_sum as the shift.
+  void reduce_stored_logits(const TokenChunk& chunk, const Tensor& gathered, Tensor logits, const Tensor& statistics,
+                            bool wants_sum, bool stores_exponentials) const {
+    head_.bias.defined() ? at::addmm_out(logits, head_.bias, gathered, head_.weight.t())
+                         : at::mm_out(logits, gathered, head_.weight.t());
+    gpu_.launch_pass(pass::SoftmaxRows{.tokens = describe(chunk),
+                                       .logits = matrix_of(logits),
+                                       .function = {head_.scale, head_.softcap},
+                                       .statistics = elements<pass::Statistics>(statistics),
+                                       .wants_sum = wants_sum,
+                                       .stores_exponentials = stores_exponentials});
+  }
+
+  // Makes the logits of these words again, and stores their gradient, to which the epilogue points.
+  void differentiate_logits(const TokenChunk& chunk, const Tensor& gathered, const Tensor& weight,
+                            const epilogue::LogitGradient& epilogue, Tensor gradient) const {
+    if (!stores_logits_) return multiply(gathered, weight, epilogue, chunk.limit);
+    at::mm_out(gradient, gathered, weight.t());
+    gpu_.launch_pass(pass::StoredAccumulator{.extent = extent_of(gradient), .first = matrix_of(gradient)}, epilogue,
+                     epilogue.gradient.type);
+  }
+
+  // total = a @ b.T + earlier + bias, where those two are optional. `earlier` is `total` itself, or is fp32 and may be
+  // overwritten. The limits are those of `multiply`.
+  struct Accumulation {
+    Tensor total, earlier, bias, row_limit, k_limit;
+  };
+
+  void accumulate(const Tensor& a, const Tensor& b, const Accumulation& into) const {
+    const auto& [total, earlier, bias, row_limit, k_limit] = into;
+    if (!stores_logits_) {
+      const epilogue::Linear<> epilogue{.bias = matrix_of(bias), .c = matrix_of(earlier), .output = matrix_of(total)};
+      return multiply(a, b, epilogue, row_limit, k_limit);
+    }
+    Tensor sum = earlier.defined() ? earlier : total;
+    const bool adds = earlier.defined() || bias.defined();
+    if (bias.defined()) earlier.defined() ? sum.add_(bias) : sum.copy_(bias);
+    if (sum.scalar_type() == a.scalar_type()) {
+      sum.addmm_(a, b.t(), /*beta=*/adds ? 1 : 0);
+    } else {
+      adds ? at::addmm_out(sum, sum, a, b.t(), at::kFloat) : at::mm_out(sum, a, b.t(), at::kFloat);
+    }
+    if (!sum.is_same(total)) total.copy_(sum);
+  }
+
   // a @ b.T, of a's rows up to `row_limit`, and of K up to `k_limit`. A sum over tokens has nothing to keep invariant.
   void multiply(const Tensor& a, const Tensor& b, const epilogue::Epilogue auto& epilogue, const Tensor& row_limit,
                 const Tensor& k_limit = {}) const {
@@ -142,7 +191,7 @@ class SortedHead {
   [[nodiscard]] Tensor weighted_sum(const TokenChunk& chunk, const Tensor& rows, const Tensor& factors) const {
     const Tensor wide = at::constant_pad_nd(factors.to(rows.scalar_type()).unsqueeze(1), {0, 7});  // a whole vector
     const Tensor sums = gpu_.allocate({rows.size(1), wide.size(1)}, at::kFloat);
-    multiply(rows.t(), wide.t(), epilogue::Linear<>{.output = matrix_of(sums)}, {}, chunk.limit);
+    accumulate(rows.t(), wide.t(), {.total = sums, .k_limit = chunk.limit});
     return sums.select(1, 0);
   }
 
@@ -166,6 +215,14 @@ class SortedHead {
   }
 
  private:
+  static bool has_own_products(const Gpu& gpu, const Head& head) {
+    static const int kLimit = 0;
+    const Matrix operand{.type = data_type(head.x.scalar_type()), .row_stride = kStep, .column_stride = 1};
+    const Problem any{.m = kStep, .n = kStep, .k = kStep, .a = operand, .b = operand, .row_limit = &kLimit};
+    const plan::EpilogueSummary logits{.name = epilogue::Logits::kName, .results = operand.type};
+    return gpu.plan(any, logits, head.request, /*has_alternative=*/true).first.kernel != nullptr;
+  }
+
   template <class Element>
   static Element* elements(const Tensor& tensor) {
     return tensor.defined() ? static_cast<Element*>(tensor.data_ptr()) : nullptr;
@@ -182,6 +239,7 @@ class SortedHead {
 
   Head head_;  // whose x may have been replaced by a copy
   Gpu gpu_;
+  bool stores_logits_;
   int words_, width_, x_rows_;
   Matrix x_;
   Tensor targets_, rows_, is_counted_, count_;

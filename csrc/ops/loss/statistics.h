@@ -35,9 +35,16 @@ struct LogitStatistics {
     const reference::NoAutocast no_autocast;
     const SortedHead sorted(head);
     const Tensor statistics = sorted.gpu().allocate({sorted.tokens(), kStatistics}, at::kFloat);
-    for (const TokenChunk& chunk : sorted.chunks(kChunkBytes, (12 * sorted.runs()) + (2 * head.x.size(-1)))) {
-      const Tensor own = chunk.own(statistics);
-      sorted.reduce_logits(chunk, sorted.gather(chunk, own), chunk.limit, {sorted.output_layer(chunk)}, own, wants_sum);
+    const std::int64_t words = head.weight.size(0),
+                       logit_bytes = sorted.stores_logits() ? 2 * words : 12 * sorted.runs();
+    for (const TokenChunk& chunk : sorted.chunks(kChunkBytes, logit_bytes + (2 * head.x.size(-1)))) {
+      const Tensor own = chunk.own(statistics), x = sorted.gather(chunk, own);
+      if (sorted.stores_logits()) {
+        sorted.reduce_stored_logits(chunk, x, sorted.allocate_padded(chunk.count, words), own, wants_sum,
+                                    /*stores_exponentials=*/false);
+      } else {
+        sorted.reduce_logits(chunk, x, chunk.limit, {sorted.output_layer(chunk)}, own, wants_sum);
+      }
     }
     return at::_unsafe_view_symint(sorted.unsorted(statistics), head.statistics_sizes());
   }
@@ -103,20 +110,19 @@ struct LogitStatisticsBackward {
       const auto own_words = [&](const Tensor& of_all) { return of_all.slice(0, first, first + buffer.size(1)); };
       const Tensor weight = own_words(head.weight);
       const Tensor gradient = buffer.narrow(1, 0, weight.size(0));
-      sorted.multiply(
-          x, weight,
-          epilogue::LogitGradient{sorted.output_layer(all, first), column_of(log_sum),
-                                  column_of(coefficients.of_target), column_of(coefficients.of_others),
-                                  column_of(coefficients.of_logs), column_of(coefficients.of_all), matrix_of(gradient)},
-          all.limit);
-      if (wanted.x) {
-        const Matrix total = matrix_of(products);
-        sorted.multiply(gradient, weight.t(), epilogue::Linear<>{.c = first > 0 ? total : Matrix(), .output = total},
-                        all.limit);
-      }
+      const epilogue::LogitGradient epilogue{sorted.output_layer(all, first),
+                                             column_of(log_sum),
+                                             column_of(coefficients.of_target),
+                                             column_of(coefficients.of_others),
+                                             column_of(coefficients.of_logs),
+                                             column_of(coefficients.of_all),
+                                             matrix_of(gradient)};
+      sorted.differentiate_logits(all, x, weight, epilogue, gradient);
+      if (wanted.x)
+        sorted.accumulate(gradient, weight.t(),
+                          {.total = products, .earlier = first > 0 ? products : Tensor(), .row_limit = all.limit});
       if (wanted.weight)
-        sorted.multiply(gradient.t(), x.t(), epilogue::Linear<>{.output = matrix_of(own_words(grad_weight))}, {},
-                        all.limit);
+        sorted.accumulate(gradient.t(), x.t(), {.total = own_words(grad_weight), .k_limit = all.limit});
       if (wanted.bias) own_words(grad_bias).copy_(sorted.weighted_sum(all, gradient, sorted.is_counted()));
     }
     if (wanted.x) sorted.scatter(all, products, grad_x);

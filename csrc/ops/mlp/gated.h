@@ -1,7 +1,7 @@
 // The op `_gated`: activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias).
 #pragma once
 
-#include "ops/linear/gemm.h"
+#include "ops/linear/gemm_terms.h"
 #include "warpgemm/epilogue/gated.h"
 
 namespace warpgemm::ops {
@@ -76,30 +76,33 @@ struct Gated {
   [[nodiscard]] TensorTriple cuda() const {
     Product product(gate);
     if (std::optional<TensorTriple> results = in_one_launch(product)) return *std::move(results);
+    return product.gpu.has_code() ? in_a_pass(product, {}, {}) : reference();
+  }
 
-    // No kernel has the gated epilogue here. If none has the bare product either, ATen does it all.
+  // After two plain products, to which `gate_term` and `up_term` may add. As in eager PyTorch, ATen's are rounded, and
+  // are then the pre-activations to save. Ours stay in the accumulator's dtype.
+  [[nodiscard]] TensorTriple in_a_pass(const Product& product, const Call& gate_term, const Call& up_term) const {
     const at::ScalarType dtype = gate.out_dtype;
-    product.problem.b2 = {};
-    if (product.plan(epilogue::Linear<>()).first.kernel == nullptr) return reference();
-    const auto accumulator = [&](Call layer) {
+    const at::ScalarType stored =
+        product.is_left_to_aten(epilogue::Gated()) ? dtype : reference::accumulator_dtype(dtype);
+    const auto multiply = [&](Call layer, const Call& term) {
       layer.a = product.call.a;
       layer.activation = Activation::None;
-      layer.out_dtype = reference::accumulator_dtype(dtype);
-      return Gemm{std::move(layer)}.cuda();
+      layer.out_dtype = stored;
+      return term.a.defined() ? std::get<0>(GemmTerms{.first = layer, .rest = {term}}.cuda()) : Gemm{layer}.cuda();
     };
-    Tensor gates = accumulator(product.call);
-    Tensor ups = accumulator(up);
-    TensorTriple results = meta();
-    auto& [output, saved_gate, saved_up] = results;
-    const Folding rows = rows_of(output);
+    const Tensor gates = multiply(product.call, gate_term), ups = multiply(up, up_term);
+    const bool rounds = saves && stored != dtype;
+    const auto result = [&](bool is_wanted) { return product.gpu.allocate(gates.sizes(), dtype, is_wanted); };
+    auto [output, saved_gate, saved_up] = TensorTriple(result(true), result(rounds), result(rounds));
     product.gpu.launch_pass(
-        pass::StoredAccumulator{.extent = extent_of(output), .first = rows.view(gates), .second = rows.view(ups)},
-        epilogue::Gated{.saved_gate = saves ? rows.view(saved_gate) : Matrix(),
-                        .saved_up = saves ? rows.view(saved_up) : Matrix(),
-                        .output = rows.view(output),
+        pass::StoredAccumulator{.extent = extent_of(output), .first = matrix_of(gates), .second = matrix_of(ups)},
+        epilogue::Gated{.saved_gate = rounds ? matrix_of(saved_gate) : Matrix(),
+                        .saved_up = rounds ? matrix_of(saved_up) : Matrix(),
+                        .output = matrix_of(output),
                         .activation = gate.activation},
         data_type(dtype));
-    return results;
+    return saves && !rounds ? TensorTriple(output, gates, ups) : TensorTriple(output, saved_gate, saved_up);
   }
 
   [[nodiscard]] TensorTriple autograd() const;  // in training.h

@@ -53,9 +53,9 @@ struct GemmPair {
     const Problem continuation = problem_of(other, product.folding);
     product.problem.a2 = continuation.a;
     product.problem.b2 = continuation.b;
-    auto epilogue = linear_epilogue_of(product.call, product.folding);
-    const Tensor output = product.allocate(epilogue.output, first.out_dtype);
-    return product.launch(epilogue) ? output : reference();
+    if (const std::optional<TensorPair> results = product.launch_linear(/*saves=*/false)) return std::get<0>(*results);
+    if (!vendor::takes(product.gpu, first)) return reference();
+    return std::get<0>(vendor::gemm(product.gpu, product.call, /*saves=*/false, std::array<Call, 1>{other}));
   }
 };
 

@@ -164,12 +164,13 @@ struct PackedGemm {
     Product product(std::move(own.call));
     product.results = results() == at::kHalf ? DataType::Float16 : DataType::BFloat16;
     const Matrix b_scale = describe_weight(product.problem, own.weight);
-    if (weight.scheme == Scheme::Float8Block) own.a_scale = own.a_scale.contiguous();
-    Tensor a_scales = own.a_scale.defined() ? input_format(weight).by_rows(own.a_scale) : Tensor();
+    Tensor a_scales;  // which must outlive the launch
     if (weight.scheme == Scheme::Float8Block) {
+      a_scales = input_format(weight).by_rows(own.a_scale.contiguous());
       product.problem.a_scales = product.folding.view(a_scales);
     } else if (quantizes_input(weight.scheme)) {
       auto epilogue = linear_epilogue_of<epilogue::RowScaled>(product.call, product.folding);
+      a_scales = input_format(weight).by_rows(own.a_scale);
       epilogue.a_scale = product.folding.view(a_scales);
       epilogue.b_scale = b_scale;
       return use(product, epilogue);

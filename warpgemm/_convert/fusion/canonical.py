@@ -131,13 +131,18 @@ def _fold_constants(graph: fx.Graph) -> None:
                     user.args = tuple(float(value) if argument is node else argument for argument in user.args)
 
 
+def _is_worthwhile(result: Tensor) -> bool:
+    """On a GPU, that takes products of our own: Inductor's passes around PyTorch's are as good as ours."""
+    return is_at_parity(result.device, result.dtype, is_fused=not result.is_cuda)
+
+
 def mark_layers(graph: fx.Graph) -> None:
     """In place, where our ops would be no slower."""
     _fold_constants(graph)
     _mark_reshaped(graph)
     for node in list(graph.nodes):
         found = _operands(node)
-        if found and (modes.keywords or is_at_parity(example(node).device, example(node).dtype, is_fused=True)):
+        if found and (modes.keywords or _is_worthwhile(example(node))):
             is_transposed = node.target is not F.linear
             node.op, node.target, node.args, node.kwargs = "call_function", layer, found, {}
             _absorb_views(node)

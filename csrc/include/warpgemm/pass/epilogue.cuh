@@ -1,10 +1,11 @@
-// Applies an epilogue to an accumulator that is already in memory. That ends a workspace split-K, and serves the types
-// and GPUs for which no product has the epilogue.
+// Applies an epilogue to an accumulator that is already in memory. That ends a workspace split-K, follows a product
+// that is ATen's, and serves the types for which no product has the epilogue.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
+#include "warpgemm/arch/control.cuh"
 #include "warpgemm/epilogue/io/stored_type.cuh"
 #include "warpgemm/epilogue/linear.h"
 #include "warpgemm/epilogue/tile.cuh"
@@ -14,7 +15,7 @@
 
 namespace warpgemm::pass {
 
-// A subtile is one thread's vector of a row. It takes no reductions.
+// A subtile is one thread's vector of a row.
 template <class Element>
 struct VectorIo {
   using Result = Element;
@@ -22,17 +23,58 @@ struct VectorIo {
   struct Fragment {
     static constexpr int kValues = kVectorElements;
     AccOf<Element> values[kValues];
+
+    static WARPGEMM_DEVICE constexpr int column(int /*lane*/, int i) { return i; }
   };
+
+  // The adjacent lanes that hold one run of a row reduction.
+  static constexpr int kRunLanes = epilogue::kReducedColumns / kVectorElements;
 
   Position at;
   int columns;
 
-  WARPGEMM_DEVICE void read(const auto& operand, int /*index*/, auto use) const {
+  WARPGEMM_DEVICE bool is_inside(int /*index*/) const { return at.column < columns; }
+  WARPGEMM_DEVICE int first_column(int /*index*/) const { return at.column; }
+
+  // An epilogue reads its inputs one after another, each behind a branch. This lets their latencies overlap.
+  template <class Operand>
+  WARPGEMM_DEVICE void prefetch(const Operand& operand) const {
+    if constexpr (Operand::kKind == epilogue::OperandKind::TileInput) {
+      if (operand && is_inside(0))
+        epilogue::with_stored_type<Element>(
+            operand, [&]<class Stored>(Stored*) { arch::prefetch_to_l2(operand.template at<Stored>(at)); });
+    }
+  }
+
+  template <class Operand>
+  WARPGEMM_DEVICE void read(const Operand& operand, int /*index*/, auto use) const {
     epilogue::with_stored_type<Element>(operand, [&]<class Stored>(Stored*) {
-      const auto vector = Vector<Stored>::load(operand, at, columns);
+      if constexpr (Operand::kKind == epilogue::OperandKind::PerRow) {
+        const auto value = widen(*operand.template row_start<Stored>(at.row));
 #pragma unroll
-      for (int i = 0; i < kVectorElements; ++i) use(i, widen(vector.elements[i]));
+        for (int i = 0; i < kVectorElements; ++i) use(i, value);
+      } else {
+        const auto vector = Vector<Stored>::load(operand, at, columns);
+#pragma unroll
+        for (int i = 0; i < kVectorElements; ++i) use(i, widen(vector.elements[i]));
+      }
     });
+  }
+
+  // Only for a reduction whose partial results are plain numbers.
+  template <class Reduction>
+  WARPGEMM_DEVICE void reduce_rows(const Reduction& to, int /*index*/, const Fragment& fragment, auto function) const {
+    using Reduce = typename Reduction::Function;
+    AccOf<Element> partial = Reduce::kIdentity;
+#pragma unroll
+    for (int i = 0; i < kVectorElements; ++i)
+      partial = at.column + i < columns ? Reduce()(partial, function(fragment.values[i])) : partial;
+    const unsigned lanes = ((1U << kRunLanes) - 1) << (arch::lane_id() / kRunLanes * kRunLanes);
+#pragma unroll
+    for (int distance = 1; distance < kRunLanes; distance *= 2)
+      partial = Reduce()(partial, __shfl_xor_sync(lanes, partial, distance));
+    if (at.column % epilogue::kReducedColumns == 0)
+      *to.template at<AccOf<Element>>({0, at.row, at.column / epilogue::kReducedColumns}) = partial;
   }
 
   WARPGEMM_DEVICE void write(const auto& operand, int /*index*/, const Fragment& fragment) const {
@@ -44,7 +86,7 @@ struct VectorIo {
 // `Element` is the type of the results, and `Stored` that of the accumulator in memory.
 template <class Element, class Stored, epilogue::Epilogue Epilogue>
 struct EpiloguePass : StridedGrid {
-  static constexpr int kMinBlocks = sizeof(Element) == 8 ? 1 : 2;
+  static constexpr int kMinBlocks = sizeof(Element) == 8 ? 1 : (sizeof(Stored) == 2 ? 4 : 2);
 
   struct Params {
     StoredAccumulator acc;
@@ -59,10 +101,12 @@ struct EpiloguePass : StridedGrid {
     if constexpr (Epilogue::kAccumulators == 2) arch::pdl_release();  // a down layer follows
     arch::pdl_wait();
     const Extent extent = params.acc.extent;
-    const int per_row = ceil_div(extent.columns, kVectorElements);
+    const int per_row = vectors_a_row(extent);
     const int sharing = lanes(extent), shift = sharing > 1 ? kSharingBits : 0;
     for (std::int64_t i = first_item() >> shift; i < vectors(extent); i += item_stride() >> shift) {
       Io io{{0, static_cast<int>(i / per_row), static_cast<int>(i % per_row) * kVectorElements}, extent.columns};
+      Epilogue::Operands::unpack(params.epilogue, [&](const auto&... operands) { (io.prefetch(operands), ...); });
+      if constexpr (Epilogue::kAccumulators == 2) arch::prefetch_to_l2(params.acc.second.template at<Stored>(io.at));
       epilogue::LoopedTile<Io, Epilogue::kAccumulators> tile(0, io);
       tile.fragments[0] = total(params.acc.first, extent, io.at);
       if constexpr (Epilogue::kAccumulators == 2) tile.fragments[1] = total(params.acc.second, extent, io.at);
@@ -73,13 +117,18 @@ struct EpiloguePass : StridedGrid {
  private:
   using Io = VectorIo<Element>;
 
+  // A reduction's last run has all its lanes.
+  static WARPGEMM_HOST_DEVICE int vectors_a_row(Extent extent) {
+    constexpr bool kReduces = Epilogue::Operands::count(epilogue::OperandKind::RowReduction) > 0;
+    return round_up(ceil_div(extent.columns, kVectorElements), kReduces ? Io::kRunLanes : 1);
+  }
   static WARPGEMM_HOST_DEVICE std::int64_t vectors(Extent extent) {
-    return std::int64_t{extent.rows} * ceil_div(extent.columns, kVectorElements);
+    return std::int64_t{extent.rows} * vectors_a_row(extent);
   }
 
   // Only the passes that end a split-K are built with the loop, which would keep other passes' loads from overlapping.
   static constexpr bool kAddsParts =
-      std::is_same_v<Epilogue, epilogue::Store> || std::is_same_v<Epilogue, epilogue::Linear<>>;
+      sizeof(Stored) > 2 && (std::is_same_v<Epilogue, epilogue::Store> || std::is_same_v<Epilogue, epilogue::Linear<>>);
 
   // A small output has too few vectors to hide the latency of a long sum, so adjacent lanes then share each.
   static constexpr int kSharingBits = 3, kSharingLanes = 1 << kSharingBits;

@@ -43,6 +43,16 @@ struct CombineRuns {
   Statistics* statistics;
 };
 
+// Completes the statistics from the output layer's results, whose rows are padded to whole vectors. It may replace
+// those by epilogue::Logits' exponentials, with log_sum as the shift.
+struct SoftmaxRows {
+  SortedTokens tokens;
+  Matrix logits;
+  epilogue::LogitFunction function;
+  Statistics* statistics;
+  bool wants_sum, stores_exponentials;
+};
+
 // What completes a gradient that was made from epilogue::Logits' exponentials. The logits' gradient is
 //
 //   of_exponentials * exponentials + of_target * (1 at the target) + of_all

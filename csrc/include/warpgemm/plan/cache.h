@@ -15,8 +15,11 @@ class PlanCache {
  public:
   const Launches& choose(const Problem& problem, const EpilogueSummary& epilogue, const Machine& machine,
                          const Request& request) {
-    const Key key{
-        .problem = without_addresses(problem), .epilogue = epilogue, .device = machine.device, .request = request};
+    const Key key{.problem = without_addresses(problem),
+                  .epilogue = epilogue,
+                  .device = machine.device,
+                  .measured = machine.measured,
+                  .request = request};
     Entry& entry = entries_.at(slot(problem));
     // The planner is given only what the key holds, so a cached plan cannot differ from a new one.
     if (entry.key != key) entry = {.key = key, .launches = choose_launches(key.problem, epilogue, machine, request)};
@@ -30,6 +33,7 @@ class PlanCache {
     Problem problem;
     EpilogueSummary epilogue;
     Device device;
+    const Measurements* measured;  // which never change
     Request request;
 
     bool operator==(const Key&) const = default;

@@ -4,7 +4,8 @@
 //   a tile     is its k-tiles and its epilogue
 //   a product  is a launch, and then its waves of tiles or the streaming of its bytes, whichever is longer
 //
-// The rates are fitted to the Hopper kernels. The multistage ones borrow them, with a few rough figures of their own.
+// The built-in rates are fitted to the Hopper kernels. The multistage ones borrow them, with a few rough ones of their
+// own.
 #pragma once
 
 #include <algorithm>
@@ -85,8 +86,7 @@ class CostModel {
   }
 
  private:
-  static constexpr double kPassCycles = 3000, kMultistageLaunchCycles = 4000, kMultistageWaitCycles = 400;
-  static constexpr double kMultistageRateOfA = 75, kMultistageRateOfB = 51;  // bytes a cycle from L2
+  static constexpr double kPassCycles = 3000;
   static constexpr double kDirectCycles = 0.15;  // more for each output, unless the epilogue has aligned 16-bit rows
   static constexpr double kDotProductRate = 24, kScatteredDotProductRate = 0.6;  // multiply-adds a cycle on one SM
   static constexpr double kUnalignedRate = 10;  // bytes a cycle that one block reads element by element
@@ -122,11 +122,11 @@ class CostModel {
     const double terms =
         1.0 * problem_.batch * problem_.m * problem_.n * ((1.0 * problem_.k_segments() * problem_.k) + 16);
     const double multiplying = terms / (is_scattered ? kScatteredDotProductRate : kDotProductRate);
-    return kMultistageLaunchCycles + (std::max(multiplying, 1.3 * bytes_ / rates_.memory) / sms_);
+    return rates_.multistage_launch + (std::max(multiplying, 1.3 * bytes_ / rates_.memory) / sms_);
   }
 
   [[nodiscard]] double start(const Kernel& kernel) const {
-    if (kernel.loop == MainLoop::Multistage) return kMultistageLaunchCycles;
+    if (kernel.loop == MainLoop::Multistage) return rates_.multistage_launch;
     return rates_.launch + (kernel.cluster_size() > 1 ? rates_.cluster : 0) +
            (kernel.has_runtime_tile() ? rates_.runtime_tile : 0);
   }
@@ -135,12 +135,12 @@ class CostModel {
     if (kernel.loads_unaligned) return (bytes_of_a(kernel) + bytes_of_b(kernel)) / kUnalignedRate;
     if (kernel.loop == MainLoop::Multistage) {
       // Blocks that share an SM wait for their stages at the same time, and a deep pipeline waits less.
-      const double waiting = kMultistageWaitCycles * 4 / std::max(kernel.stages, 4);
+      const double waiting = rates_.multistage_wait * 4 / std::max(kernel.stages, 4);
       const double sharing = std::clamp<double>(waves, 1, std::max(shared_bytes_ / kernel.shared_bytes, 1));
-      const double products = 1.0 * kernel.tile_m * kernel.tile_n * kernel.tile_k / kernel.rate;
+      const double products = rates_.multistage_products * kernel.tile_m * kernel.tile_n * kernel.tile_k / kernel.rate;
       const double busy = std::min(static_cast<double>(blocks) / sms_, 1.0);
-      return together(products + (waiting / sharing),
-                      busy * ((bytes_of_a(kernel) / kMultistageRateOfA) + (bytes_of_b(kernel) / kMultistageRateOfB)));
+      return together(products + (waiting / sharing), busy * ((bytes_of_a(kernel) / rates_.multistage_l2_a) +
+                                                              (bytes_of_b(kernel) / rates_.multistage_l2_b)));
     }
 
     const bool multicasts = kernel.cluster_size() > 1;

@@ -74,7 +74,7 @@ inline std::string why_refused(const Problem& problem, const EpilogueSummary& ep
   std::ostringstream text;
   text << "no kernel";
   if (request.op_class) text << " of op_class " << name_of(*request.op_class);
-  if (request.arch) text << " for arch Sm" << static_cast<int>(*request.arch);
+  if (request.arch && request.arch != kAtenProducts) text << " for arch Sm" << static_cast<int>(*request.arch);
   text << " can run this " << product_name(problem) << " product on compute capability "
        << capability_text(machine.device.capability) << ". ";
 
@@ -87,6 +87,13 @@ inline std::string why_refused(const Problem& problem, const EpilogueSummary& ep
   }
   return text.str() + (able.empty() ? "No class can: leave op_class as None, outside use_arch, and ATen runs it"
                                     : "These can: " + able);
+}
+
+inline std::string why_atens(const Machine& machine, const Request& request) {
+  if (request.arch == kAtenProducts) return "use_aten_products() asks for that";
+  if (machine.measured != nullptr) return "`python -m warpgemm tune` has not found ours faster for such a product";
+  return "ours have not been measured on compute capability " + capability_text(machine.device.capability) +
+         " with this build; `python -m warpgemm tune` measures them";
 }
 
 inline Explanation explain(const Launches& launches, const Problem& problem, const EpilogueSummary& epilogue,
@@ -102,9 +109,8 @@ inline Explanation explain(const Launches& launches, const Problem& problem, con
     case Outcome::NotBuilt:
       return {.reason = "ATen runs: this build has no kernel for compute capability " + capability +
                         ". Rebuild warpgemm with TORCH_CUDA_ARCH_LIST=" + capability};
-    case Outcome::Slower:
-      return {.reason =
-                  "ATen runs: on compute capability " + capability + ", mma.sync is far below the hardware's rate"};
+    case Outcome::Aten:
+      return {.reason = "ATen runs the product, and our passes the rest: " + why_atens(machine, request)};
   }
   return {};
 }

@@ -14,17 +14,37 @@
 #include "warpgemm/plan/kernel.h"
 #include "warpgemm/plan/request.h"
 #include "warpgemm/plan/runtime_tiles.h"
+#include "warpgemm/plan/wins.h"
 
 namespace warpgemm::plan {
 
 // A realigned copy's rows start on cache lines.
 inline constexpr int kRealignedRowBytes = 128;
 
+// What has been measured on one GPU.
+struct Measurements {
+  Rates rates;
+  Wins wins;
+};
+
 struct Machine {
   Device device;
   std::span<const Target> build;
   std::span<const Kernel> kernels;
-  Rates rates;
+  const Measurements* measured = nullptr;
+
+  [[nodiscard]] Wins wins() const {
+    if (measured != nullptr) return measured->wins;
+    const std::optional<Target> loaded = loaded_target(device, build);
+    return presumed_wins(device.capability,
+                         loaded && !loaded->is_ptx && arch::features_of(loaded->capability).has_wgmma());
+  }
+
+  // Nothing that is measured may change the results of a batch-invariant call.
+  [[nodiscard]] const Rates& rates(const Request& request) const {
+    static constexpr Rates kBuiltIn;
+    return measured != nullptr && !request.batch_invariant ? measured->rates : kBuiltIn;
+  }
 };
 
 enum class Outcome : std::uint8_t {
@@ -32,7 +52,7 @@ enum class Outcome : std::uint8_t {
   Refused,   // the request cannot be met
   NoKernel,  // there is none for this dtype on this GPU
   NotBuilt,  // there is one, but not in this build
-  Slower,    // there is one, but the vendor's library is far faster on this GPU
+  Aten,      // ATen's product is asked for, or ours is not known to be faster
 };
 
 // One of a product's operands, the second pair included.
@@ -76,7 +96,7 @@ inline bool satisfies(const Kernel& kernel, const Request& request, const Device
   if (kernel.rounds_to_tf32 && !request.allows_tf32 && !request.op_class) return false;
   // Alignment must not change the instruction.
   if (request.batch_invariant && kernel.loads_unaligned) return false;
-  if (!request.arch) return true;
+  if (!request.arch || request.arch == kAtenProducts) return true;
   const arch::Features asked = arch::features_of(*request.arch);
   return asked.capability() <= device.capability && has_instructions(asked, kernel) &&
          kernel.shared_bytes <= asked.shared_bytes();
@@ -136,9 +156,7 @@ inline int rank(const Kernel& kernel, const Problem& problem, const Device& devi
   constexpr int kOfClass = 1000, kThin = 4;
   if (kernel.loop == MainLoop::DotProduct) {
     const bool is_thin = std::min(problem.m, problem.n) <= kThin && tile_count(kernel, problem) <= kMaxExtent;
-    return is_thin && device.capability >= static_cast<int>(Arch::Sm80) && !request.op_class && !request.arch
-               ? 0
-               : 3 * kOfClass;
+    return is_thin && device.capability >= static_cast<int>(Arch::Sm80) && !request.insists() ? 0 : 3 * kOfClass;
   }
   const int age = request.batch_invariant || kernel.arch < Arch::Sm80
                       ? arch::kArchitectures.back().capability() - static_cast<int>(kernel.arch)
@@ -184,7 +202,8 @@ bool each_plan(const Problem& problem, const EpilogueSummary& epilogue, const Ma
   std::array<Access, kOperands.size()> access{};
   for (std::size_t i = 0; i < access.size(); ++i)
     access.at(i) = Access::of(problem.*kOperands.at(i).matrix, kOperands.at(i).extent(problem));
-  const CostModel cost(problem, epilogue, device, machine.rates);
+  const Rates& rates = machine.rates(request);
+  const CostModel cost(problem, epilogue, device, rates);
   const auto product_cycles = [&](const Kernel& kernel, SplitK split) {
     if (!problem.groups) return cost.product(kernel, split);
     // A group's last tile is half full on average, so the estimates for a few sizes around the mean are averaged.
@@ -193,7 +212,7 @@ bool each_plan(const Problem& problem, const EpilogueSummary& epilogue, const Ma
     double cycles = 0;
     for (const int eighths : kEighths) {
       const Problem equal = problem.as_batch(eighths * std::min(mean, 256) / 8);
-      cycles += CostModel(equal, epilogue, device, machine.rates).product(kernel, split) / kEighths.size();
+      cycles += CostModel(equal, epilogue, device, rates).product(kernel, split) / kEighths.size();
     }
     return cycles;
   };
@@ -214,7 +233,7 @@ bool each_plan(const Problem& problem, const EpilogueSummary& epilogue, const Ma
 
     Plan plan{.outcome = Outcome::Kernel, .kernel = &kernel};
     double other_passes = problem.row_sums && !kernel.sums_rows
-                              ? machine.rates.row_sum_pass * cost.pass(operand_bytes(problem.a, problem.a_extent()))
+                              ? rates.row_sum_pass * cost.pass(operand_bytes(problem.a, problem.a_extent()))
                               : 0;
     for (std::size_t i = 0; i < access.size(); ++i) {
       const Operand& operand = kOperands.at(i);
@@ -236,11 +255,20 @@ bool each_plan(const Problem& problem, const EpilogueSummary& epilogue, const Ma
   return lacks_build;
 }
 
+// For integers and packed weights, ATen needs padded or unpacked copies. That pays only beside tcgen05.
+inline bool leaves_to_aten(const Problem& problem, const EpilogueSummary& epilogue, const Machine& machine,
+                           const Request& request) {
+  if (request.insists()) return false;
+  if (request.arch == kAtenProducts) return true;
+  if (request.batch_invariant || !loaded_target(machine.device, machine.build)) return false;
+  if (problem.packing != Packing::None || size_of(problem.a.type) == 1 || epilogue.results != problem.a.type)
+    return arch::features_of(machine.device.capability).has_tcgen05();
+  return !machine.wins().has(problem, epilogue);
+}
+
 inline Plan choose(const Problem& problem, const EpilogueSummary& epilogue, const Machine& machine,
                    const Request& request = {}) {
-  const bool forced = request.op_class || request.arch;
-  if (!forced && !request.batch_invariant && arch::features_of(machine.device.capability).has_tcgen05())
-    return {.outcome = Outcome::Slower};
+  if (leaves_to_aten(problem, epilogue, machine, request)) return {.outcome = Outcome::Aten};
 
   Plan best;
   const bool lacks_build = each_plan(problem, epilogue, machine, request, [&](const Plan& plan) {
@@ -250,7 +278,7 @@ inline Plan choose(const Problem& problem, const EpilogueSummary& epilogue, cons
     if (best.kernel == nullptr || order(plan) < order(best)) best = plan;
   });
   if (best.kernel != nullptr) return best;
-  if (forced) return {.outcome = Outcome::Refused};
+  if (request.insists()) return {.outcome = Outcome::Refused};
   return {.outcome = lacks_build ? Outcome::NotBuilt : Outcome::NoKernel};
 }
 

@@ -1,5 +1,4 @@
-// The constants of the cost model, fitted to an H100. `python -m benchmarks.sweep` and `python -m benchmarks.fit` find
-// them for another GPU.
+// The constants of the cost model, fitted to an H100. `python -m warpgemm tune` fits them to the GPU at hand.
 #pragma once
 
 #include <array>
@@ -60,6 +59,13 @@ struct Rates {
   double spare_power = 0.0619;            // of a last wave's idle share, what the power limit gives back
   double power_without_multicast = 0.02;  // a long product's loss of clock speed
   double unhidden = 0.991;                // the part of a ping-pong epilogue that is not hidden
+
+  // Of the multistage loop.
+  double multistage_launch = 4000;  // cycles
+  double multistage_wait = 400;     // cycles for each k-tile, with four stages or fewer
+  double multistage_l2_a = 75;      // bytes a cycle for each SM
+  double multistage_l2_b = 51;
+  double multistage_products = 1;  // a factor on the time that the kernel's own rate gives
 };
 
 using RateName = std::pair<std::string_view, double Rates::*>;
@@ -111,6 +117,11 @@ inline constexpr std::array kRateNames = {
     RateName{"spare_power", &Rates::spare_power},
     RateName{"power_without_multicast", &Rates::power_without_multicast},
     RateName{"unhidden", &Rates::unhidden},
+    RateName{"multistage_launch", &Rates::multistage_launch},
+    RateName{"multistage_wait", &Rates::multistage_wait},
+    RateName{"multistage_l2_a", &Rates::multistage_l2_a},
+    RateName{"multistage_l2_b", &Rates::multistage_l2_b},
+    RateName{"multistage_products", &Rates::multistage_products},
 };
 static_assert(sizeof(Rates) == kRateNames.size() * sizeof(double), "every rate has its name");
 

@@ -7,6 +7,9 @@
 
 namespace warpgemm::plan {
 
+// In the place of an architecture, it asks for ATen's products with our passes around them. Exported programs hold it.
+inline constexpr Arch kAtenProducts{0};
+
 // Where a field is empty, the planner chooses.
 struct Request {
   std::optional<OpClass> op_class;
@@ -18,6 +21,9 @@ struct Request {
   std::optional<RuntimeTile> tile;
 
   bool operator==(const Request&) const = default;
+
+  // Whether it names the kernels that must run. An op_class overrides kAtenProducts.
+  [[nodiscard]] bool insists() const { return op_class || (arch && arch != kAtenProducts); }
 };
 
 }  // namespace warpgemm::plan
