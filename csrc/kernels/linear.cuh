@@ -51,6 +51,7 @@ void add_every_layout(auto& table, int rate) {
 
 WARPGEMM_FAMILY(mma_sync, fp16, bf16) {
   add_multistage<MmaSync<Half>, Huge<3>, Linear>(table, 1100, true);
+  add_multistage<MmaSync<Half>, Wide, Linear>(table, 1040, true);
   add_every_layout<MmaSync<Half>, Large<3>>(table, 1024);
   add_every_layout<MmaSync<Half, 16, 16, Shape<2, 1>>, Small<4>>(table, 1024);
   add_multistage<MmaSync<Half, 16, 16, Shape<1, 2>>, Unaligned, Linear>(table, 1024, true);

@@ -24,6 +24,9 @@ struct FewRows : MultistageConfig<Shape<16, 32>, Shape<16, 16>, 8, 2> {};
 template <int Stages>
 struct Huge : MultistageConfig<Shape<256, 128>, Shape<64, 64>, Stages, 1> {};
 
+// The same area in 99 KiB, where Large would leave an SM with only four warps.
+struct Wide : MultistageConfig<Shape<128, 256>, Shape<64, 64>, 2, 1> {};
+
 // Two stages of this fit every architecture.
 template <int Stages>
 struct Small : MultistageConfig<Shape<64, 64>, Shape<32, 32>, Stages, 2> {};

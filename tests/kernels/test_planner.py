@@ -131,7 +131,7 @@ def splits_k(*size, **request):
 def test_k_is_split_only_for_a_small_output_and_never_under_batch_invariance():
     assert splits_k(16, 768, 8192)
     assert splits_k(768, 768, 65536, transposed=(True, True))
-    assert splits_k(128, 128, 65536, capability=80, build="8.0")
+    assert splits_k(128, 128, 65536, capability=80, build="8.0", arch=wg.Arch.Sm80)
     assert not splits_k(4096, 4096, 4096)
     assert not splits_k(16, 768, 8192, batch_invariant=True)
 
@@ -146,7 +146,7 @@ def test_batch_invariance_keeps_to_one_instruction(capability, dtype):
 
 
 def test_few_rows_get_a_narrow_tile_on_mma_sync_too():
-    assert plan(8, 4096, 4096, 80, "8.0", activation="gelu").tile[:2] == (16, 32)
+    assert plan(8, 4096, 4096, 80, "8.0", activation="gelu", arch=wg.Arch.Sm80).tile[:2] == (16, 32)
 
 
 def test_an_unaligned_operand_is_copied_only_where_that_pays():

@@ -1,7 +1,6 @@
 """Whole transformer layers under `convert`: what fuses, and that everything around them keeps working."""
 
 import copy
-import statistics
 from collections import Counter
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 import transformers as hf
 from support.families import DECODER, IMAGE, TEXT, forward, step
 from support.oracle import gpu_kernels, our_ops, profiled, relative_error
-from support.workflows import adapt, assert_same_step, pretrained, rewritten
+from support.workflows import adapt, assert_as_accurate, assert_same_step, pretrained, rewritten
 
 import warpgemm as wg
 from warpgemm._convert.fusion import guards
@@ -48,18 +47,6 @@ def decoder(name, device, dtype=torch.float32, **settings):
     original = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(name, **WIDE | settings))
     original = perturbed(original).to(device, dtype).eval()
     return wg.convert(copy.deepcopy(original), force=True), original, torch.randint(3, 200, (3, 40), device=device)
-
-
-def assert_as_accurate(ours, theirs, exact):
-    """Softmax ignores a key's bias, so that gradient is rounding noise."""
-    floor = 1e-6 * exact["output"].norm()
-    errors = [
-        {name: (result[name].double() - want).norm() + floor for name, want in exact.items()}
-        for result in (ours, theirs)
-    ]
-    ratios = {name: float(errors[0][name] / errors[1][name]) for name in exact if not name.endswith("k_proj.bias")}
-    assert statistics.geometric_mean(ratios.values()) <= 1.2
-    assert max(ratios.values()) <= 2.5, max(ratios, key=ratios.get)
 
 
 @pytest.mark.parametrize("name", DECODERS)

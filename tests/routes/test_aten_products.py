@@ -12,7 +12,7 @@ from support.families import DECODER, build, step
 from support.layer import assert_same_function, qkv, qkv_tensors
 from support.oracle import ACTIVATIONS, HALVES, among_nans, gpu_kernels, layer, our_ops, profiled, randn
 from support.packed import SCHEMES, expect_layer, packed_layer
-from support.workflows import adapt, assert_same_step
+from support.workflows import adapt, assert_as_accurate
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -191,7 +191,7 @@ def test_a_converted_model(family, has_lora):
     model, x = build(family, "cuda", torch.bfloat16)
     model = adapt(model).bfloat16() if has_lora else model
     ours = wg.convert(copy.deepcopy(model))
-    assert_same_step(step(ours, x), step(model.double(), x), 0.08)
+    assert_as_accurate(step(ours, x), step(model, x), step(model.double(), x))
     assert "are PyTorch's, with our passes around them: use_aten_products" in wg.report(ours)
 
 

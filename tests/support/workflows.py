@@ -1,6 +1,7 @@
 """Steps that several tests take with a model: loading it, comparing a training step, adding LoRA, and compiling it."""
 
 import copy
+import statistics
 from collections import Counter
 
 import peft
@@ -18,6 +19,22 @@ def assert_same_step(ours, theirs, tolerance):
     largest = max(value.norm() for value in theirs.values())
     for name, want in theirs.items():  # softmax ignores a key's bias, so that gradient is rounding noise
         assert (ours[name] - want).norm() <= tolerance * max(want.norm(), 1e-3 * largest), name
+
+
+def assert_as_accurate(ours, theirs, exact):
+    """Softmax ignores a key's bias, so that gradient is rounding noise."""
+    floor = 1e-6 * exact["output"].norm()
+    errors = [
+        {name: (result[name].double() - want).norm() + floor for name, want in exact.items()}
+        for result in (ours, theirs)
+    ]
+    ratios = {
+        name: float(errors[0][name] / errors[1][name])
+        for name in exact
+        if not name.endswith(("k_proj.bias", "key.bias"))
+    }
+    assert statistics.geometric_mean(ratios.values()) <= 1.2
+    assert max(ratios.values()) <= 2.5, max(ratios, key=ratios.get)
 
 
 def pretrained(kind, name, **keywords):

@@ -88,6 +88,7 @@ WARPGEMM_DEVICE void breakpoint() { asm volatile("brkpt;"); }
 // branches) can live in uniform registers.
 WARPGEMM_DEVICE int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
+// The whole warp must call it.
 WARPGEMM_DEVICE int warp_id() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
 // True in one lane of a converged warp, the same one each time. Unlike `lane == 0`, it lets ptxas issue TMA

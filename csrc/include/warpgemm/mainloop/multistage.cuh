@@ -99,16 +99,24 @@ class Multistage {
     }
   }
 
-  // Loads run kStages - 1 k-tiles ahead, also past the end of K, where they read nothing and write zeros. That keeps
-  // the number of copies in flight constant.
+  // A k-tile's copies go in one burst, since the GPU pauses wherever copies follow reads of shared memory. The burst
+  // comes a k-block after the barrier that frees its stage, which keeps it out of the way of the fragments that all
+  // warps then wait for. Two stages cannot afford that delay.
+  static constexpr bool kRefillsAtOnce = kStages == 2;
+  static constexpr int kKTilesAhead = kRefillsAtOnce ? kStages : kStages - 1;
+
+  // Past the end of K a group of copies is empty, or writes zeros. That keeps the number in flight constant.
   WARPGEMM_DEVICE void multiply_segment(Accumulator& acc, RowSums& row_sums, const Problem& problem, int segment,
                                         OperandOrigins tile, scheduler::KRange k) const {
     const int first_k = k.first * kTileK, k_extent = min(k.count * kTileK, min(problem.k, tile.k_end) - first_k);
     Loader<LayoutA> loader_a(segment == 0 ? problem.a : problem.a2, tile.a.moved(0, first_k), problem.m, k_extent);
     auto loader_b = loader_of_b(problem, segment, tile.b.moved(0, first_k), tile.metadata, k_extent);
-    const auto wait_for_stage = [] {
-      arch::wait_copies<kStages - 2>();
-      __syncthreads();
+    const auto fill = [&](int stage, auto is_whole, bool loads) {
+      if (loads) {
+        loader_a.template load_next<is_whole.value>(stages_ + stage * kStageBytes);
+        loader_b.template load_next<is_whole.value>(stages_ + stage * kStageBytes + LayoutA::kBytes);
+      }
+      arch::commit_copies();
     };
     typename WarpTile::OperandFragments fragments[2];
     const auto load_fragments = [&](int stage, int k_block) {
@@ -117,31 +125,26 @@ class Multistage {
     };
 
 #pragma unroll 1
-    for (int stage = 0; stage < kStages - 1; ++stage) {
-      loader_a.template load_next<false>(stages_ + stage * kStageBytes);
-      loader_b.template load_next<false>(stages_ + stage * kStageBytes + LayoutA::kBytes);
-      arch::commit_copies();
-    }
-    wait_for_stage();
+    for (int stage = 0; stage < kKTilesAhead; ++stage) fill(stage, std::false_type{}, true);
+    arch::wait_copies<kKTilesAhead - 1>();
+    __syncthreads();
     load_fragments(0, 0);
 
     int reading = 0, filling = kStages - 1;
-    const auto multiply_k_tile = [&](auto is_whole) {
+    const auto multiply_k_tile = [&](auto is_whole, bool loads) {
+      constexpr int kLast = WarpTile::kKBlocks - 1;
       row_sums.add(arch::shared_address(stages_ + reading * kStageBytes));
 #pragma unroll
-      for (int k_block = 0; k_block < WarpTile::kKBlocks; ++k_block) {
-        if (k_block == WarpTile::kKBlocks - 1) {
+      for (int k_block = 0; k_block <= kLast; ++k_block) {
+        if (k_block == kLast) {
           // Past this barrier every warp holds the stage's last fragments, so the stage is free to be refilled.
-          arch::commit_copies();
-          wait_for_stage();
+          arch::wait_copies<kStages - 2>();
+          __syncthreads();
           filling = reading;
           reading = reading + 1 == kStages ? 0 : reading + 1;
         }
-        load_fragments(reading, (k_block + 1) % WarpTile::kKBlocks);
-        char* const stage = stages_ + filling * kStageBytes;
-        if (k_block == 0) loader_a.template load_next<is_whole.value>(stage);
-        if (k_block == (WarpTile::kKBlocks > 2 ? 1 : 0))
-          loader_b.template load_next<is_whole.value>(stage + LayoutA::kBytes);
+        load_fragments(reading, (k_block + 1) % WarpTile::kKBlocks);  // after the last k-tile, these go unused
+        if (k_block == (kRefillsAtOnce ? kLast : 0)) fill(filling, is_whole, loads);
         warp_tile_.multiply(acc, fragments[k_block % 2]);
       }
     };
@@ -149,11 +152,11 @@ class Multistage {
     // A tile away from the edges needs no bounds checks, until its loads near the end of K.
     const bool is_interior =
         !Config::kGathers && tile.a.row + Tile::kM <= problem.m && tile.b.row + OutputTile::kN <= problem.n;
-    const int whole_k_tiles = is_interior ? max(k_extent / kTileK - (kStages - 1), 0) : 0;
+    const int whole_k_tiles = is_interior ? max(k_extent / kTileK - kKTilesAhead, 0) : 0;
 #pragma unroll 1
-    for (int left = whole_k_tiles; left > 0; --left) multiply_k_tile(std::true_type{});
+    for (int left = whole_k_tiles; left > 0; --left) multiply_k_tile(std::true_type{}, true);
 #pragma unroll 1
-    for (int left = k.count - whole_k_tiles; left > 0; --left) multiply_k_tile(std::false_type{});
+    for (int left = k.count - whole_k_tiles; left > 0; --left) multiply_k_tile(std::false_type{}, left > kKTilesAhead);
     arch::wait_copies<0>();  // nothing may still be writing the block's shared memory when it exits
   }
 

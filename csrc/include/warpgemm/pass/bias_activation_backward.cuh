@@ -20,8 +20,9 @@ struct BiasActivationBackwardKernel {
   using Acc = AccOf<Element>;
   using Math = epilogue::MathFor<Element>;
   static constexpr int kThreadColumns = 8, kThreadRows = 32, kColumns = kThreadColumns * kVectorElements;
-  static constexpr int kRowsInFlight = sizeof(Element) == 2 ? 2 : 1;  // for each thread
-  static constexpr int kThreads = kThreadColumns * kThreadRows, kMinBlocks = sizeof(Element) == 8 ? 1 : 2;
+  static constexpr int kRowsAhead = 2;  // of each thread, which are on their way to L2 during the arithmetic
+  static constexpr int kThreads = kThreadColumns * kThreadRows,
+                       kMinBlocks = sizeof(Element) == 8 ? 1 : (sizeof(GradOutput) == 2 ? 4 : 2);
   static constexpr int kSharedBytes = kThreadRows * kColumns * sizeof(Acc);
 
   struct Params {
@@ -33,7 +34,7 @@ struct BiasActivationBackwardKernel {
   // Enough slabs to fill a large GPU several times over, but none so short that its sums cost as much as its rows.
   static int slab_rows(int rows, int columns) {
     const int slabs = ceil_div(4096, std::max(ceil_div(columns, kColumns), 1));
-    return round_up(std::max(rows / slabs, 256), kThreadRows * kRowsInFlight);
+    return round_up(std::max(rows / slabs, 256), 2 * kThreadRows);
   }
 
   static int slabs(int rows, int columns) {
@@ -75,7 +76,7 @@ struct BiasActivationBackwardKernel {
                          block_column + thread % kThreadColumns * kVectorElements};
     epilogue::with_activation<Math>(args.activation, [&](auto functor) {
 #pragma unroll 1
-      for (Position at = first; at.row < end_row; at.row += kThreadRows * kRowsInFlight) {
+      for (Position at = first; at.row < end_row; at.row += kThreadRows) {
         differentiate(functor, args, at, end_row, sums);
       }
     });
@@ -97,32 +98,24 @@ struct BiasActivationBackwardKernel {
   }
 
  private:
-  // A thread's next kRowsInFlight rows: all their loads come before the first store, which they could not pass.
   template <class Functor>
-  static WARPGEMM_DEVICE void differentiate(Functor functor, const BiasActivationBackward& args, Position first,
+  static WARPGEMM_DEVICE void differentiate(Functor functor, const BiasActivationBackward& args, Position at,
                                             int end_row, Acc (&sums)[kVectorElements]) {
-    Vector<GradOutput> grad_output[kRowsInFlight];
-    Vector<Element> saved[kRowsInFlight] = {};
-#pragma unroll
-    for (int row = 0; row < kRowsInFlight; ++row) {
-      const Position at = first.moved(row * kThreadRows, 0);
-      if (at.row >= end_row) break;
-      grad_output[row] = Vector<GradOutput>::load(args.grad_output, at, args.columns);
-      if (args.activation != Activation::None) saved[row] = Vector<Element>::load(args.preactivation, at, args.columns);
+    const bool is_activated = args.activation != Activation::None;
+    if (end_row - at.row > kRowsAhead * kThreadRows && at.column < args.columns) {
+      const Position ahead = at.moved(kRowsAhead * kThreadRows, 0);
+      arch::prefetch_to_l2(args.grad_output.at<GradOutput>(ahead));
+      if (is_activated) arch::prefetch_to_l2(args.preactivation.at<Element>(ahead));
     }
+    const auto grad_output = Vector<GradOutput>::load(args.grad_output, at, args.columns);
+    const auto saved = is_activated ? Vector<Element>::load(args.preactivation, at, args.columns) : Vector<Element>{};
+    Acc gradient[kVectorElements];
 #pragma unroll
-    for (int row = 0; row < kRowsInFlight; ++row) {
-      const Position at = first.moved(row * kThreadRows, 0);
-      if (at.row >= end_row) break;
-      Vector<Element> gradient;
-#pragma unroll
-      for (int i = 0; i < kVectorElements; ++i) {
-        const Acc value = functor.backward(widen(saved[row].elements[i]), widen(grad_output[row].elements[i]));
-        sums[i] += value;
-        assign(gradient.elements[i], value);
-      }
-      if (args.gradient) gradient.store(args.gradient, at, args.columns);
+    for (int i = 0; i < kVectorElements; ++i) {
+      gradient[i] = functor.backward(widen(saved.elements[i]), widen(grad_output.elements[i]));
+      sums[i] += gradient[i];
     }
+    if (args.gradient) Vector<Element>::rounded(gradient).store(args.gradient, at, args.columns);
   }
 };
 

@@ -15,8 +15,8 @@
 
 namespace warpgemm::pass {
 
-// A subtile is one thread's vector of a row.
-template <class Element>
+// A subtile is one thread's vector of a row. `IsAligned` promises that every operand's rows are whole vectors.
+template <class Element, bool IsAligned>
 struct VectorIo {
   using Result = Element;
 
@@ -36,13 +36,24 @@ struct VectorIo {
   WARPGEMM_DEVICE bool is_inside(int /*index*/) const { return at.column < columns; }
   WARPGEMM_DEVICE int first_column(int /*index*/) const { return at.column; }
 
+  template <class Stored>
+  WARPGEMM_DEVICE Stored* address_in(const Matrix& matrix) const {
+    return IsAligned ? matrix.row_start<Stored>(at.row) + at.column : matrix.at<Stored>(at);
+  }
+
+  template <class Stored>
+  WARPGEMM_DEVICE Vector<Stored> load(const Matrix& matrix, int part = 0) const {
+    if constexpr (IsAligned) return Vector<Stored>::load_if(is_inside(0), address_in<Stored>(matrix));
+    return Vector<Stored>::load(matrix, {part, at.row, at.column}, columns);
+  }
+
   // An epilogue reads its inputs one after another, each behind a branch. This lets their latencies overlap.
   template <class Operand>
   WARPGEMM_DEVICE void prefetch(const Operand& operand) const {
     if constexpr (Operand::kKind == epilogue::OperandKind::TileInput) {
       if (operand && is_inside(0))
         epilogue::with_stored_type<Element>(
-            operand, [&]<class Stored>(Stored*) { arch::prefetch_to_l2(operand.template at<Stored>(at)); });
+            operand, [&]<class Stored>(Stored*) { arch::prefetch_to_l2(address_in<Stored>(operand)); });
     }
   }
 
@@ -54,7 +65,7 @@ struct VectorIo {
 #pragma unroll
         for (int i = 0; i < kVectorElements; ++i) use(i, value);
       } else {
-        const auto vector = Vector<Stored>::load(operand, at, columns);
+        const auto vector = load<Stored>(operand);
 #pragma unroll
         for (int i = 0; i < kVectorElements; ++i) use(i, widen(vector.elements[i]));
       }
@@ -78,15 +89,21 @@ struct VectorIo {
   }
 
   WARPGEMM_DEVICE void write(const auto& operand, int /*index*/, const Fragment& fragment) const {
-    epilogue::with_stored_type<Element>(
-        operand, [&]<class Stored>(Stored*) { Vector<Stored>::rounded(fragment.values).store(operand, at, columns); });
+    epilogue::with_stored_type<Element>(operand, [&]<class Stored>(Stored*) {
+      const auto vector = Vector<Stored>::rounded(fragment.values);
+      if (!IsAligned) return vector.store(operand, at, columns);
+      if (is_inside(0)) vector.store_whole(address_in<Stored>(operand));
+    });
   }
 };
 
 // `Element` is the type of the results, and `Stored` that of the accumulator in memory.
-template <class Element, class Stored, epilogue::Epilogue Epilogue>
+//
+// A 16-bit vector leaves a thread about 300 instructions before memory would wait for it, and an activation takes half
+// of those. So there is an aligned form, without the checks, the loop and the 64-bit division.
+template <class Element, class Stored, epilogue::Epilogue Epilogue, bool IsAligned = false>
 struct EpiloguePass : StridedGrid {
-  static constexpr int kMinBlocks = sizeof(Element) == 8 ? 1 : (sizeof(Stored) == 2 ? 4 : 2);
+  static constexpr int kMinBlocks = sizeof(Element) == 8 ? 1 : (IsAligned ? 4 : 2);
 
   struct Params {
     StoredAccumulator acc;
@@ -94,6 +111,9 @@ struct EpiloguePass : StridedGrid {
   };
 
   static cudaError_t launch(const StoredAccumulator& acc, const Epilogue& epilogue, const kernel::Queue& queue) {
+    if constexpr (sizeof(Stored) == 2 && !IsAligned) {
+      if (is_aligned(acc, epilogue)) return EpiloguePass<Element, Stored, Epilogue, true>::launch(acc, epilogue, queue);
+    }
     return kernel::launch<EpiloguePass>({acc, epilogue}, grid_for(vectors(acc.extent) * lanes(acc.extent)), queue);
   }
 
@@ -101,21 +121,38 @@ struct EpiloguePass : StridedGrid {
     if constexpr (Epilogue::kAccumulators == 2) arch::pdl_release();  // a down layer follows
     arch::pdl_wait();
     const Extent extent = params.acc.extent;
-    const int per_row = vectors_a_row(extent);
-    const int sharing = lanes(extent), shift = sharing > 1 ? kSharingBits : 0;
-    for (std::int64_t i = first_item() >> shift; i < vectors(extent); i += item_stride() >> shift) {
-      Io io{{0, static_cast<int>(i / per_row), static_cast<int>(i % per_row) * kVectorElements}, extent.columns};
-      Epilogue::Operands::unpack(params.epilogue, [&](const auto&... operands) { (io.prefetch(operands), ...); });
-      if constexpr (Epilogue::kAccumulators == 2) arch::prefetch_to_l2(params.acc.second.template at<Stored>(io.at));
-      epilogue::LoopedTile<Io, Epilogue::kAccumulators> tile(0, io);
-      tile.fragments[0] = total(params.acc.first, extent, io.at);
-      if constexpr (Epilogue::kAccumulators == 2) tile.fragments[1] = total(params.acc.second, extent, io.at);
-      if ((threadIdx.x & (sharing - 1)) == 0) params.epilogue.apply(tile);
+    if constexpr (IsAligned) {
+      if (first_item() < vectors(extent)) apply(params, static_cast<unsigned>(first_item()));
+    } else {
+      const int shift = lanes(extent) > 1 ? kSharingBits : 0;
+      for (std::int64_t i = first_item() >> shift; i < vectors(extent); i += item_stride() >> shift) apply(params, i);
     }
   }
 
  private:
-  using Io = VectorIo<Element>;
+  using Io = VectorIo<Element, IsAligned>;
+
+  static bool is_aligned(const StoredAccumulator& acc, const Epilogue& epilogue) {
+    const auto has_vectors = [&](const Matrix& matrix) { return !matrix || has_vector_rows(matrix, acc.extent); };
+    bool is = acc.extent.columns % kVectorElements == 0 && vectors(acc.extent) <= kMaxExtent &&
+              has_vectors(acc.first) && has_vectors(acc.second);
+    Epilogue::Operands::for_each(epilogue, [&]<class Operand>(const Operand& operand) {
+      if (Operand::kIsTile || Operand::kKind == epilogue::OperandKind::PerColumn) is = is && has_vectors(operand);
+    });
+    return is;
+  }
+
+  static WARPGEMM_DEVICE void apply(const Params& params, auto vector) {
+    const Extent extent = params.acc.extent;
+    const int per_row = vectors_a_row(extent);
+    Io io{{0, static_cast<int>(vector / per_row), static_cast<int>(vector % per_row) * kVectorElements},
+          extent.columns};
+    Epilogue::Operands::unpack(params.epilogue, [&](const auto&... operands) { (io.prefetch(operands), ...); });
+    epilogue::LoopedTile<Io, Epilogue::kAccumulators> tile(0, io);
+    tile.fragments[0] = total(params.acc.first, extent, io);
+    if constexpr (Epilogue::kAccumulators == 2) tile.fragments[1] = total(params.acc.second, extent, io);
+    if ((threadIdx.x & (lanes(extent) - 1)) == 0) params.epilogue.apply(tile);
+  }
 
   // A reduction's last run has all its lanes.
   static WARPGEMM_HOST_DEVICE int vectors_a_row(Extent extent) {
@@ -136,12 +173,12 @@ struct EpiloguePass : StridedGrid {
     return kAddsParts && extent.batch >= 2 * kSharingLanes ? kSharingLanes : 1;
   }
 
-  static WARPGEMM_DEVICE typename Io::Fragment total(const Matrix& parts, Extent extent, Position at) {
+  static WARPGEMM_DEVICE typename Io::Fragment total(const Matrix& parts, Extent extent, const Io& io) {
     const int sharing = lanes(extent), first = arch::lane_id() & (sharing - 1);
     typename Io::Fragment total{};
 #pragma unroll 4
     for (int part = first; part < (kAddsParts ? extent.batch : 1); part += sharing) {
-      const auto vector = Vector<Stored>::load(parts, {part, at.row, at.column}, extent.columns);
+      const auto vector = io.template load<Stored>(parts, part);
 #pragma unroll
       for (int i = 0; i < kVectorElements; ++i)
         total.values[i] = part == first ? widen(vector.elements[i]) : total.values[i] + widen(vector.elements[i]);

@@ -136,8 +136,9 @@ class SoftmaxRowsKernel {
   }
 
   static WARPGEMM_DEVICE Part total_of_block(Part own, Part* of_warps) {
+    const int warp = arch::warp_id();
     own = total_of_warp(own);
-    if (arch::lane_id() == 0) of_warps[arch::warp_id()] = own;
+    if (arch::lane_id() == 0) of_warps[warp] = own;
     __syncthreads();
     return total_of_warp(of_warps[arch::lane_id()]);
   }
