@@ -10,12 +10,13 @@ from pathlib import Path
 import torch
 import torch._inductor.config
 
-from benchmarks import cliffs, drawn, experts, layers, loss, models, packed, report, routes, suites
+from benchmarks import cliffs, drawn, epilogues, experts, layers, loss, models, packed, report, routes, suites
 from benchmarks.measure import Result, measure
 from benchmarks.shapes import FITTING_SEEDS, PUBLISHED_SEED
 
 AnyCase = (
-    routes.PassCase
+    epilogues.EpilogueCase
+    | routes.PassCase
     | routes.HostCase
     | suites.Case
     | models.ModelCase
@@ -56,7 +57,7 @@ def _cases(suite: str, options: argparse.Namespace) -> Iterator[AnyCase]:
         return cliffs.cases(suite)
     if suite in suites.ROUTE_NAMES:
         return routes.cases(suite)
-    if module := {"loss": loss, "layers": layers, "experts": experts}.get(suite):
+    if module := {"loss": loss, "layers": layers, "experts": experts, "epilogue": epilogues}.get(suite):
         cases: Iterator[AnyCase] = module.cases()
         return cases
     if suite in suites.PACKED_NAMES:

@@ -38,7 +38,18 @@ MODEL_NAMES = ("models", "compiled")  # in models.py
 DRAWN_NAMES = (*BANDS, "after_pytorch", "sustained", "random_train")  # in drawn.py
 CLIFF_NAMES = ("thin", "rows")  # in cliffs.py
 ROUTE_NAMES = ("passes", "layer_host")  # in routes.py
-ALL_NAMES = (*NAMES, *DRAWN_NAMES, *CLIFF_NAMES, *ROUTE_NAMES, *PACKED_NAMES, "loss", "layers", "experts", *MODEL_NAMES)
+ALL_NAMES = (
+    *NAMES,
+    *DRAWN_NAMES,
+    *CLIFF_NAMES,
+    *ROUTE_NAMES,
+    *PACKED_NAMES,
+    "loss",
+    "layers",
+    "experts",
+    "epilogue",
+    *MODEL_NAMES,
+)
 
 
 @dataclass

@@ -5,6 +5,7 @@ from warpgemm._checkpoints import registration as _registration
 from warpgemm._checkpoints.loading import from_pretrained
 from warpgemm._convert.conversion import convert, revert
 from warpgemm._convert.report import report
+from warpgemm._epilogue.functional import epilogue
 from warpgemm._experts.functional import grouped_linear, moe
 from warpgemm._layer.functional import add_layer_norm, add_rms_norm, qkv_linear
 from warpgemm._linear.functional import explain, gemm, linear
@@ -38,6 +39,7 @@ __all__ = [
     "compress",
     "convert",
     "decompress",
+    "epilogue",
     "explain",
     "from_pretrained",
     "gated_linear",

@@ -15,6 +15,7 @@ from torch import fx
 from warpgemm._convert.fusion.canonical import are_equal, example, layer, mark_layers, shape_of
 from warpgemm._convert.fusion.patterns import Fusion
 from warpgemm._convert.fusion.rewriting import Rewriter
+from warpgemm._epilogue.tails import fuse_tails
 from warpgemm._loss.pattern import fuse_losses
 from warpgemm._runtime import modes, native
 from warpgemm._runtime.recomputation import has_memory_budget
@@ -81,13 +82,15 @@ def _halves(parameter: Any, first: int) -> list[fx.Node | None]:
     return [parameter.graph.call_function(operator.getitem, (chunks, index)) for index in (first, 1 - first)]
 
 
-def rewrite(module: fx.GraphModule) -> None:
+def rewrite(module: fx.GraphModule, makes_epilogues: bool = False) -> None:
     """In place, with the graphs inside it, such as a checkpoint's."""
     for inner in module.modules():
         if isinstance(inner, fx.GraphModule):
             mark_layers(inner.graph)
             fuse_losses(inner.graph)
             _OpRewriter().rewrite(inner.graph)
+            if makes_epilogues and not has_memory_budget():
+                fuse_tails(inner.graph)
             inner.recompile()
 
 
@@ -106,13 +109,13 @@ def _guard_modes() -> None:
 def compile_graph(
     module: fx.GraphModule, inputs: list[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """The backend. `mode` and `options` are Inductor's, and apply to this graph alone."""
+    """The backend. `mode` and `options` apply to this graph alone, and are Inductor's but for "warpgemm.epilogues"."""
     from torch._inductor import list_mode_options
     from torch._inductor.compile_fx import compile_fx
 
     _guard_modes()
-    rewrite(module)
     settings = {**list_mode_options(mode or "default"), **(options or {})}
+    rewrite(module, makes_epilogues=bool(settings.pop("warpgemm.epilogues", False)))
     compiled: Any = compile_fx(module, inputs, config_patches=settings)
     return compiled  # type: ignore[no-any-return]
 

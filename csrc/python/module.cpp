@@ -13,6 +13,7 @@
 
 #include "kernels/table.h"
 #include "ops/introspection.h"
+#include "python/formula.h"
 #include "python/table.h"
 
 namespace warpgemm::ops {
@@ -70,6 +71,7 @@ void bind_plan(py::module_& module) {
           "instruction", [](const Explanation& plan) { return plan.kernel ? plan.kernel->instruction : "ATen"; },
           "'wgmma', 'wgmma.sp', 'mma.sync', 'mma.sp', 'wmma', 'fma' or 'ATen'.")
       .def_readonly("reason", &Explanation::reason, "Why, in a sentence.")
+      .def_readonly("source", &Explanation::source, "The CUDA source that was generated for an epilogue; else None.")
       .def("__str__", describe_plan)
       .def("__repr__", [](const Explanation& plan) { return "<Plan " + describe_plan(plan) + ">"; });
 }
@@ -166,6 +168,7 @@ PYBIND11_MODULE(_C, module) {
   bind_enums(module);
   bind_plan(module);
   bind_table(module);
+  bind_formulas(module);
   module.def("_set_modes", torch::wrap_pybind_function(set_modes));
   module.def("_mode_codes", mode_codes);
   using py::literals::operator""_a;
@@ -178,6 +181,11 @@ PYBIND11_MODULE(_C, module) {
   module.def("_force_kernel", torch::wrap_pybind_function(force), "index"_a, "cluster_splits"_a = 1,
              "workspace_splits"_a = 1, "rows"_a = 0, "cluster_m"_a = 1, "cluster_n"_a = 1);
   module.def("_products", products);
+  module.def("_with_source", [](const std::optional<Explanation>& plan, std::string reason,
+                                std::optional<std::string> source) {
+    return Explanation{
+        .kernel = plan ? plan->kernel : std::nullopt, .reason = std::move(reason), .source = std::move(source)};
+  });
   module.def("_set_profile", load_profile);
   module.def("_describe_gpu", torch::wrap_pybind_function(describe_gpu));
   module.def("_routes_on", torch::wrap_pybind_function(routes_on));

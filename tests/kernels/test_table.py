@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import experts, guards, layer, loss, packed_runner
+from support import experts, formulas, guards, layer, loss, packed_runner
 from support.kernel_runner import DENSE_KINDS, kernel_params, kind_of
 from support.oracle import gpu_kernels, profiled
 from support.table import check_kernel
@@ -19,17 +19,19 @@ def test_each_kind_of_kernel_has_tests_that_force_every_one():
         *loss.KINDS,
         *layer.KINDS,
         *experts.KINDS,
+        *formulas.KINDS,
     }
 
 
 @pytest.mark.gpu
 @pytest.mark.hopper
 def test_the_profiler_sees_each_instance_launch_a_kernel_of_its_own():
+    built = [index for index, kernel in enumerate(_C._kernels()) if kind_of(kernel) not in formulas.KINDS]
     with profiled() as events:
-        for index in range(len(_C._kernels())):
+        for index in built:
             check_kernel(index)
     products = [name for name in gpu_kernels(events) if "warpgemm::mainloop::" in name or "DotProductKernel" in name]
-    assert len(set(products)) == len(_C._kernels())
+    assert len(set(products)) == len(built)
     dense = [name for name in products if not re.search("Limited<|Grouped<|Qkv", name)]  # these run several times
     assert len(set(dense)) == len(dense)
 

@@ -120,6 +120,7 @@ def sass(request, cubins):
     chosen = [cubin for cubin in cubins if request.param.encode() in cubin.read_bytes()]
     code = dict(function for cubin in chosen for function in disassembled(cubin))
     rows = [kernel for kernel in _C._kernels() if not request.param or kernel.results == "bf16"]
+    rows = [kernel for kernel in rows if not kernel.epilogue.endswith("formula")]  # those are compiled at run time
 
     def of(pattern, instructions):
         kernels = {name: text for name, text in code.items() if re.search(pattern, name) and request.param in name}

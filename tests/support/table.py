@@ -1,6 +1,6 @@
 """One product on any kernel of the table, of whatever kind, against float64."""
 
-from support import experts, layer, loss, packed_runner
+from support import experts, formulas, layer, loss, packed_runner
 from support.kernel_runner import DTYPES, Runner, kind_of
 from warpgemm import _C
 
@@ -10,6 +10,9 @@ def check_kernel(index, is_aligned=True, split=1):
     kernel = _C._kernels()[index]
     if kernel.is_grouped:
         experts.check_kernel(index)
+        return
+    if kind_of(kernel) in formulas.KINDS:
+        formulas.check_kernel(index, is_aligned, split)
         return
     if kernel.has_limits:
         loss.check_kernel(index, is_aligned)

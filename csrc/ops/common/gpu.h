@@ -41,8 +41,9 @@ class Gpu {
   void launch_pass(const auto&... arguments) const { C10_CUDA_CHECK(kernels::launch(arguments..., queue())); }
   void launch_pass(const pass::BiasActivationBackward& arguments) const;
 
- private:
   [[nodiscard]] kernel::Queue queue() const;
+
+ private:
   [[nodiscard]] Tensor realign(Matrix& operand, Extent extent, Major major) const;
   void launch(const plan::Plan& plan, Problem problem, const void* epilogue) const;
   void launch_with_workspace(const plan::Plan& plan, const Problem& problem, const epilogue::Linear<>& epilogue) const;

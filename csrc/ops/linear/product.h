@@ -7,8 +7,9 @@
 
 namespace warpgemm::ops {
 
-// The folding that copies least. A b that the batch shares lets the batch and the rows be divided anywhere.
-inline Folding folding_for(const Call& call) {
+// The folding that copies least. A b that the batch shares lets the batch and the rows be divided anywhere. `others`
+// are further operands of the epilogue.
+inline Folding folding_for(const Call& call, std::span<const Tensor> others = {}) {
   // A batch of matrices shorter than a tile would leave most of each tile empty: a copy that merges them costs less.
   constexpr std::int64_t kFewestRowsOfBatch = 128;
   const c10::IntArrayRef leading = leading_sizes(call.a);
@@ -16,7 +17,9 @@ inline Folding folding_for(const Call& call) {
   for (std::size_t split = 0; split < leading.size(); ++split) {
     if (split > 0 && c10::multiply_integers(leading.slice(split)) < kFewestRowsOfBatch) break;
     Folding folding(leading, split);
-    if (folding.merges(call.a) && folding.merges(call.c) && folding.merges(call.residual)) return folding;
+    const auto merges = [&](const Tensor& tensor) { return folding.merges(tensor); };
+    if (merges(call.a) && merges(call.c) && merges(call.residual) && std::ranges::all_of(others, merges))
+      return folding;
   }
   return {leading, 0};
 }
@@ -53,10 +56,10 @@ struct Product {
   Problem problem;
   DataType results;  // of the kernel; some of an epilogue's operands may be fp32 beside them
 
-  explicit Product(Call given)
+  explicit Product(Call given, std::span<const Tensor> others = {})
       : call(std::move(given)),
         gpu(call.a),
-        folding(folding_for(call)),
+        folding(folding_for(call, others)),
         problem(problem_of(call, folding)),
         results(data_type(result_dtype(call.a.scalar_type()))) {}
 

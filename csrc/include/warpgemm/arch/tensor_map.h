@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "warpgemm/arch/driver.h"
 #include "warpgemm/core/matrix.h"
 
 namespace warpgemm::arch {
@@ -17,19 +18,9 @@ struct TmaBox {
   bool rounds_to_tf32 = false;  // for an fp32 operand of wgmma, which would otherwise cut off the low bits
 };
 
-// Asking the runtime for the driver's function keeps libcuda off the link line, so the library loads without a driver.
-inline auto tensor_map_encoder() {
-  static void* const function = [] {
-    void* found = nullptr;
-#if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+#ifdef __CUDACC_RTC__
+cudaError_t encode_tensor_map(CUtensorMap& to, const Matrix& matrix, Extent extent, TmaBox box);
 #else
-    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault);
-#endif
-    return found;
-  }();
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
 
 // TMA copies bits, so unless it is to round, an element's size is all that it needs to know.
 inline CUtensorMapDataType tensor_map_type(DataType type, bool rounds_to_tf32) {
@@ -44,7 +35,7 @@ inline CUtensorMapDataType tensor_map_type(DataType type, bool rounds_to_tf32) {
 
 // Describes a matrix whose rows are contiguous and 16-byte aligned. A stride of zero broadcasts.
 inline cudaError_t encode_tensor_map(CUtensorMap& to, const Matrix& matrix, Extent extent, TmaBox box) {
-  const auto encode = tensor_map_encoder();
+  const auto encode = WARPGEMM_DRIVER(cuTensorMapEncodeTiled, 12000);
   if (encode == nullptr) return cudaErrorCallRequiresNewerDriver;
 
   const int element_bytes = size_of(matrix.type);
@@ -76,5 +67,7 @@ inline cudaError_t encode_tensor_map(CUtensorMap& to, const Matrix& matrix, Exte
   }
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
+
+#endif
 
 }  // namespace warpgemm::arch

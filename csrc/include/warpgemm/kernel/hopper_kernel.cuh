@@ -89,7 +89,14 @@ class HopperKernel {
   };
 
   // The operands must have vector rows along their major dimensions.
-  static cudaError_t launch(Problem problem, Epilogue epilogue, Queue queue, const Arguments& arguments = {}) {
+  static cudaError_t launch(const Problem& problem, const Epilogue& epilogue, const Queue& queue,
+                            const Arguments& arguments = {}) {
+    return launch_by(problem, epilogue, queue, arguments, kernel::launch<HopperKernel>);
+  }
+
+  // It ends in `start(params, grid, queue)`.
+  static cudaError_t launch_by(Problem problem, Epilogue epilogue, Queue queue, const Arguments& arguments,
+                               auto start) {
     const bool gathers = problem.groups.gathered_rows != nullptr;
     if (problem.groups.side != kGroupingOf<Scheduler> || gathers != kGathers) return cudaErrorInvalidValue;
     if (problem.groups) epilogue = in_windows(epilogue, problem), problem = problem.in_windows();
@@ -118,7 +125,7 @@ class HopperKernel {
     if (error == cudaSuccess && uses_tma) error = params.staged.encode(epilogue, output, acc_columns);
     if (error != cudaSuccess) return error;
     queue.starts_early = queue.starts_early && l2.uses_pdl;
-    return kernel::launch<HopperKernel>(params, params.scheduler.grid, queue);
+    return start(params, params.scheduler.grid, queue);
   }
 
   static WARPGEMM_DEVICE void run(const Params& params, char* shared) {

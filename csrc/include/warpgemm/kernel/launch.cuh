@@ -26,6 +26,11 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)
   Kernel::run(params, shared);
 }
 
+#ifdef __CUDACC_RTC__
+template <class Kernel>
+cudaError_t launch(const typename Kernel::Params& params, Grid grid, const Queue& queue);
+#else
+
 // Raises a kernel's limit on shared memory, once for each device. Each .cu file has its own copy of `entry`, so this
 // function and `launch` are static: a flag that all files shared would leave the other copies at the default limit.
 template <class Kernel>
@@ -58,5 +63,7 @@ static cudaError_t launch(const typename Kernel::Params& params, Grid grid, cons
       dim3(grid.blocks), dim3(Kernel::kThreads), Kernel::kSharedBytes, queue.stream, attributes, count};
   return cudaLaunchKernelEx(&config, entry<Kernel>, params);
 }
+
+#endif
 
 }  // namespace warpgemm::kernel

@@ -59,17 +59,24 @@ class MultistageKernel {
   };
 
   // Unless Config::kGathers, the operands must have vector rows along their major dimensions.
-  static cudaError_t launch(Problem problem, Epilogue epilogue, const Queue& queue, const Arguments& arguments = {}) {
+  static cudaError_t launch(const Problem& problem, const Epilogue& epilogue, const Queue& queue,
+                            const Arguments& arguments = {}) {
+    return launch_by(problem, epilogue, queue, arguments, kernel::launch<MultistageKernel>);
+  }
+
+  // It ends in `start(params, grid, queue)`.
+  static cudaError_t launch_by(Problem problem, Epilogue epilogue, const Queue& queue, const Arguments& arguments,
+                               auto start) {
     if (problem.has_terms_or_stack() || problem.groups.gathered_rows != nullptr) return cudaErrorInvalidValue;
     if (problem.groups.side != kGroupingOf<Scheduler>) return cudaErrorInvalidValue;
     if (problem.groups) epilogue = in_windows(epilogue, problem), problem = problem.in_windows();
     if (!Scheduler::accepts(problem, arguments) || (problem.a2 && !Mainloop::kTakesSecondSegment))
       return cudaErrorInvalidValue;
-    const Params params{.problem = problem,
-                        .scheduler = Scheduler::make_params(problem, arguments, queue.sm_count),
-                        .output = kSwaps ? problem.output_extent().transposed() : problem.output_extent(),
-                        .epilogue = kSwaps ? epilogue::transposed(epilogue) : epilogue};
-    return kernel::launch<MultistageKernel>(params, params.scheduler.grid, queue);
+    Params params{.problem = problem,
+                  .scheduler = Scheduler::make_params(problem, arguments, queue.sm_count),
+                  .output = kSwaps ? problem.output_extent().transposed() : problem.output_extent(),
+                  .epilogue = kSwaps ? epilogue::transposed(epilogue) : epilogue};
+    return start(params, params.scheduler.grid, queue);
   }
 
   static WARPGEMM_DEVICE void run(const Params& params, char* shared) {

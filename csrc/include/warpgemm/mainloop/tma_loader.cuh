@@ -142,7 +142,7 @@ class DenseStageLoader {
     const WeightStack& stack = problem.stack;
     if (stack && (Weights == 2 || WeightStack::kRowStep % LayoutB::kRows != 0)) return cudaErrorInvalidValue;
     evicts_b_first_ = evicts_b_first;
-    std::ranges::fill(segment_starts_, INT_MAX);
+    for (auto& start : segment_starts_) start = INT_MAX;
     for (int i = 1; i < WeightStack::kWeights; ++i) stack_starts_[i - 1] = stack.start(i);
     stacked_maps_ = stack ? WeightStack::kWeights - 1 : 0;
 

@@ -12,6 +12,7 @@ namespace warpgemm::plan {
 struct Explanation {
   std::optional<Kernel> kernel;  // none if ATen runs
   std::string reason;
+  std::optional<std::string> source;  // that was generated for a user's formula
 };
 
 // Such as wgmma_bf16_kk_128x256_2x1_cooperative.
