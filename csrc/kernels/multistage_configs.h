@@ -47,7 +47,7 @@ struct WordAligned : MultistageConfig<Shape<128, 128>, Shape<64, 32>, 5, 1> {
 
 // For small unaligned problems, where a realigning copy would cost more than it saves. Its loads are synchronous, so
 // more stages would not help.
-struct Unaligned : MultistageConfig<Shape<64, 64>, Shape<16, 32>, 2, 2> {
+struct Unaligned : MultistageConfig<Shape<64, 64>, Shape<16, 32>, 2, 1> {
   static constexpr bool kGathers = true;
 };
 

@@ -17,8 +17,9 @@ cudaError_t launch(const pass::SumOverPairs& args, const kernel::Queue& queue) {
   const bool is_aligned = args.columns % pass::kVectorElements == 0 &&
                           has_vector_rows(args.of_pairs, {1, args.tokens * args.slots, args.columns});
   const auto launch_for = [&]<class Element>(Element) {
-    return is_aligned ? kernel::launch<pass::SumOverPairsKernel<Element, true>>(args, grid, queue)
-                      : kernel::launch<pass::SumOverPairsKernel<Element, false>>(args, grid, queue);
+    if (!is_aligned) return kernel::launch<pass::SumOverPairsKernel<Element, 1>>(args, grid, queue);
+    return args.slots <= 4 ? kernel::launch<pass::SumOverPairsKernel<Element, 2>>(args, grid, queue)
+                           : kernel::launch<pass::SumOverPairsKernel<Element, 8>>(args, grid, queue);
   };
   return args.of_pairs.type == DataType::Float16 ? launch_for(Float16()) : launch_for(BFloat16());
 }

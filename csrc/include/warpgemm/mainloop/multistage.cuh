@@ -102,7 +102,7 @@ class Multistage {
   // A k-tile's copies go in one burst, since the GPU pauses wherever copies follow reads of shared memory. The burst
   // comes a k-block after the barrier that frees its stage, which keeps it out of the way of the fragments that all
   // warps then wait for. Two stages cannot afford that delay.
-  static constexpr bool kRefillsAtOnce = kStages == 2;
+  static constexpr bool kRefillsAtOnce = kStages == 2 && !Config::kGathers;
   static constexpr int kKTilesAhead = kRefillsAtOnce ? kStages : kStages - 1;
 
   // Past the end of K a group of copies is empty, or writes zeros. That keeps the number in flight constant.
@@ -113,8 +113,8 @@ class Multistage {
     auto loader_b = loader_of_b(problem, segment, tile.b.moved(0, first_k), tile.metadata, k_extent);
     const auto fill = [&](int stage, auto is_whole, bool loads) {
       if (loads) {
-        loader_a.template load_next<is_whole.value>(stages_ + stage * kStageBytes);
         loader_b.template load_next<is_whole.value>(stages_ + stage * kStageBytes + LayoutA::kBytes);
+        loader_a.template load_next<is_whole.value>(stages_ + stage * kStageBytes);
       }
       arch::commit_copies();
     };

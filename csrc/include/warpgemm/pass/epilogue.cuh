@@ -132,6 +132,11 @@ struct EpiloguePass : StridedGrid {
  private:
   using Io = VectorIo<Element, IsAligned>;
 
+  // One load for each thread is too little to keep memory busy, so those threads also prefetch for a later block.
+  static constexpr bool kHasOneInput =
+      Epilogue::kAccumulators == 1 && Epilogue::Operands::count(epilogue::OperandKind::TileInput) == 0;
+  static constexpr int kVectorsAhead = 1 << 17;
+
   static bool is_aligned(const StoredAccumulator& acc, const Epilogue& epilogue) {
     const auto has_vectors = [&](const Matrix& matrix) { return !matrix || has_vector_rows(matrix, acc.extent); };
     bool is = acc.extent.columns % kVectorElements == 0 && vectors(acc.extent) <= kMaxExtent &&
@@ -148,6 +153,11 @@ struct EpiloguePass : StridedGrid {
     Io io{{0, static_cast<int>(vector / per_row), static_cast<int>(vector % per_row) * kVectorElements},
           extent.columns};
     Epilogue::Operands::unpack(params.epilogue, [&](const auto&... operands) { (io.prefetch(operands), ...); });
+    if constexpr (IsAligned && kHasOneInput) {
+      const int rows_ahead = ceil_div(kVectorsAhead, per_row);
+      if (rows_ahead < extent.rows - io.at.row && io.is_inside(0))
+        arch::prefetch_to_l2(params.acc.first.template row_start<Stored>(io.at.row + rows_ahead) + io.at.column);
+    }
     epilogue::LoopedTile<Io, Epilogue::kAccumulators> tile(0, io);
     tile.fragments[0] = total(params.acc.first, extent, io);
     if constexpr (Epilogue::kAccumulators == 2) tile.fragments[1] = total(params.acc.second, extent, io);

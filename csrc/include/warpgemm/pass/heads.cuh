@@ -74,36 +74,42 @@ struct RotateHeadsKernel {
     int first_head, heads;
   };
 
-  // A lane's columns of one token's rotation.
+  // A lane's columns of one token's rotation: a value becomes itself times `cos`, plus its partner times `sin`.
   struct Angles {
     Values cos, sin;
-    bool is_rotated, is_first_half;
+    bool is_rotated, is_interleaved;
     int partner;  // the lane with the other half's columns
 
+    // The whole warp must call it. The first of a pair has a negative sine, and the transpose has the partner's.
     WARPGEMM_DEVICE Angles(const RotateHeads& args, Position at, bool is_inside)
-        : is_rotated(is_inside && at.column < args.rotated_columns),
-          is_first_half(2 * at.column < args.rotated_columns) {
-      load_as_floats<Element>(cos, is_rotated, args.cos, args.cos.offset_of(at));
-      load_as_floats<Element>(sin, is_rotated, args.sin, args.sin.offset_of(at));
+        : is_rotated(is_inside && at.column < args.rotated_columns), is_interleaved(args.is_interleaved) {
+      const bool is_first_half = 2 * at.column < args.rotated_columns;
       partner = arch::lane_id() + (is_first_half ? 1 : -1) * args.rotated_columns / (2 * kVectorElements);
+      Values own;
+      load_as_floats<Element>(cos, is_rotated, args.cos, args.cos.offset_of(at));
+      load_as_floats<Element>(own, is_rotated, args.sin, args.sin.offset_of(at));
+#pragma unroll
+      for (int i = 0; i < kVectorElements; ++i)
+        sin[i] = own[i] = (is_interleaved ? i % 2 == 0 : is_first_half) ? -own[i] : own[i];
+      if (IsBackward) take_partners(sin, own);
     }
 
-    // Forward, a value gains its partner times its own sine. The transpose gives it the partner's product instead.
-    WARPGEMM_DEVICE void rotate(Values& values, bool is_interleaved) const {
-      Values given, taken;
-#pragma unroll
-      for (int i = 0; i < kVectorElements; ++i) given[i] = IsBackward ? -values[i] * sin[i] : values[i];
+    WARPGEMM_DEVICE void take_partners(Values& taken, const Values& given) const {
       if (is_interleaved) {
 #pragma unroll
-        for (int i = 0; i < kVectorElements; ++i) taken[i] = i % 2 == 0 ? -given[i + 1] : given[i - 1];
+        for (int i = 0; i < kVectorElements; ++i) taken[i] = given[i ^ 1];
       } else {
 #pragma unroll
-        for (int i = 0; i < kVectorElements; ++i)
-          taken[i] = __shfl_sync(~0U, is_first_half ? given[i] : -given[i], partner);
+        for (int i = 0; i < kVectorElements; ++i) taken[i] = __shfl_sync(~0U, given[i], partner);
       }
+    }
+
+    WARPGEMM_DEVICE void rotate(Values& values) const {
+      Values taken;
+      take_partners(taken, values);
 #pragma unroll
       for (int i = 0; i < kVectorElements; ++i) {
-        if (is_rotated) values[i] = values[i] * cos[i] + (IsBackward ? taken[i] : taken[i] * sin[i]);
+        if (is_rotated) values[i] = values[i] * cos[i] + taken[i] * sin[i];
       }
     }
   };
@@ -142,7 +148,7 @@ struct RotateHeadsKernel {
       Values x, values;
       inputs[h].widen_to(x);
       (IsBackward ? gradients[h] : inputs[h]).widen_to(values);
-      if (IsBackward && args.cos) angles.rotate(values, args.is_interleaved);
+      if (IsBackward && args.cos) angles.rotate(values);
       if (part.norm_weight) {
         const float mean_square = mean_product(x, x), scale = h < heads ? rsqrtf(mean_square + args.eps) : 0;
 #pragma unroll
@@ -157,7 +163,7 @@ struct RotateHeadsKernel {
           for (int i = 0; i < kVectorElements; ++i) values[i] = (values[i] - x[i] * projection) * scale;
         }
       }
-      if (!IsBackward && args.cos) angles.rotate(values, args.is_interleaved);
+      if (!IsBackward && args.cos) angles.rotate(values);
       if (h < heads) Vector<Element>::rounded(values).store_whole(address_in<Element>(part.output, at, first_head + h));
     }
   }

@@ -99,32 +99,32 @@ struct CopyToPairsKernel : TokenVectors {
   }
 };
 
-// `IsAligned` says that the pairs' rows are whole vectors. Their loads then need no branch, and are in flight together.
-template <class Element, bool IsAligned>
+// It takes `InFlight` slots at a time. More than one need pairs' rows of whole vectors, whose loads have no branch.
+template <class Element, int InFlight>
 struct SumOverPairsKernel : TokenVectors {
   using Params = SumOverPairs;
+  static constexpr int kMinBlocks = InFlight == 2 ? 6 : 3;
 
   static WARPGEMM_DEVICE void run(const Params& args, char* /*shared*/) {
-    constexpr int kInFlight = IsAligned ? 8 : 1;
     const Position at = own_vector(args);
     arch::pdl_wait();
     if (at.row >= args.tokens) return;
     float sums[kVectorElements] = {};
 #pragma unroll 1
-    for (int first = 0; first < args.slots; first += kInFlight) {
-      int rows[kInFlight];
-      Values values[kInFlight];
-      float factors[kInFlight];
+    for (int first = 0; first < args.slots; first += InFlight) {
+      int rows[InFlight];
+      Values values[InFlight];
+      float factors[InFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
+      for (int i = 0; i < InFlight; ++i)
         rows[i] = first + i < args.slots ? args.rows[at.row * args.slots + first + i] : SortPairs::kNone;
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) values[i] = load(args, rows[i], at.column);
+      for (int i = 0; i < InFlight; ++i) values[i] = load(args, rows[i], at.column);
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i)  // without an expert, the factor may be NaN
+      for (int i = 0; i < InFlight; ++i)  // without an expert, the factor may be NaN
         factors[i] = rows[i] < 0 ? 0 : factor(args.factors, {0, at.row, first + i});
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
+      for (int i = 0; i < InFlight; ++i) {
 #pragma unroll
         for (int j = 0; j < kVectorElements; ++j) sums[j] = fmaf(factors[i], widen(values[i].elements[j]), sums[j]);
       }
@@ -136,7 +136,7 @@ struct SumOverPairsKernel : TokenVectors {
   using Values = Vector<Element>;
 
   static WARPGEMM_DEVICE Values load(const Params& args, int row, int column) {
-    if constexpr (IsAligned) return Values::load_if(row >= 0, args.of_pairs.row_start<Element>(row) + column);
+    if constexpr (InFlight > 1) return Values::load_if(row >= 0, args.of_pairs.row_start<Element>(row) + column);
     return row >= 0 ? Values::load(args.of_pairs, {0, row, column}, args.columns) : Values{};
   }
 

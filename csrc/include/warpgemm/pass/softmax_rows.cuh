@@ -5,6 +5,7 @@
 #pragma once
 
 #include "warpgemm/arch/control.cuh"
+#include "warpgemm/arch/extrema.cuh"
 #include "warpgemm/kernel/launch.cuh"
 #include "warpgemm/pass/loss_arguments.h"
 #include "warpgemm/pass/vector.cuh"
@@ -41,22 +42,22 @@ class SoftmaxRowsKernel {
 
     Part own;
     each_vector</*Backwards=*/false>(args, row, [&](Logits& logits, int column) {
-      own.sum += mask(logits, target - column, words - column);
+      if (args.wants_sum) own.sum += sum_of(logits, words - column);
+      mask(logits, target - column, words - column);
       own.softmax = Softmax()(own.softmax, softmax_of(logits));
     });
     own = total_of_block(own, reinterpret_cast<Part*>(shared));
     const epilogue::SoftmaxSummary summary = own.softmax.result();
     if (threadIdx.x == 0) {
       Statistics& statistics = args.statistics[token];
-      statistics = {statistics.target_logit, summary.log_sum, summary.log_sum - summary.mean,
-                    args.wants_sum ? own.sum : 0};
+      statistics = {statistics.target_logit, summary.log_sum, summary.log_sum - summary.mean, own.sum};
     }
     if (!args.stores_exponentials) return;
 
     each_vector</*Backwards=*/true>(args, row, [&](Logits& logits, int column) {
 #pragma unroll
       for (int i = 0; i < kVectorElements; ++i) {
-        const float logit = epilogue::finite_logit(logits[i]);
+        const float logit = arch::maximum(logits[i], epilogue::kMaskedLogit);
         logits[i] = column + i == target ? 0 : epilogue::fast_exp(logit - summary.log_sum) * args.function.slope(logit);
       }
       Vector<Element>::rounded(logits).store_whole(row + column);
@@ -80,6 +81,10 @@ class SoftmaxRowsKernel {
 #pragma unroll
       for (int v = 0; v < kInFlight; ++v) vectors[v] = Vector<Element>::load_if(column(v) < words, row + column(v));
 #pragma unroll
+      for (int v = kInFlight; v < 2 * kInFlight; ++v) {  // the next step's keep memory busy during the arithmetic
+        if (!Backwards && column(v) < words) arch::prefetch_to_l2(row + column(v));
+      }
+#pragma unroll
       for (int v = 0; v < kInFlight; ++v) {
         if (column(v) >= words) break;
         Logits logits;
@@ -94,19 +99,20 @@ class SoftmaxRowsKernel {
     }
   }
 
-  // Masks the logit at `target`, and those from `count` on. Returns the sum of those before `count`.
-  static WARPGEMM_DEVICE float mask(Logits& logits, int target, int count) {
+  // Of the first `count`.
+  static WARPGEMM_DEVICE float sum_of(const Logits& logits, int count) {
     float sum = 0;
-    if (count >= kVectorElements && (target < 0 || target >= kVectorElements)) {  // as nearly every vector is
-      for (float& logit : logits) sum += logit, logit = epilogue::finite_logit(logit);
-      return sum;
-    }
 #pragma unroll
-    for (int i = 0; i < kVectorElements; ++i) {
-      sum += i < count ? logits[i] : 0;
-      logits[i] = i < count && i != target ? epilogue::finite_logit(logits[i]) : epilogue::kMaskedLogit;
-    }
+    for (int i = 0; i < kVectorElements; ++i) sum += i < count ? logits[i] : 0;
     return sum;
+  }
+
+  // Masks the logit at `target`, those from `count` on, and those of minus infinity.
+  static WARPGEMM_DEVICE void mask(Logits& logits, int target, int count) {
+    for (float& logit : logits) logit = arch::maximum(logit, epilogue::kMaskedLogit);
+    if (count >= kVectorElements && (target < 0 || target >= kVectorElements)) return;  // as nearly every vector does
+#pragma unroll
+    for (int i = 0; i < kVectorElements; ++i) logits[i] = i < count && i != target ? logits[i] : epilogue::kMaskedLogit;
   }
 
   static WARPGEMM_DEVICE Softmax::Partial softmax_of(const Logits& logits) {
