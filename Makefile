@@ -1,4 +1,4 @@
-# make demo | test | sanitize | bench | lint | release-check | build | clean
+# make demo | test | wheel | sanitize | bench | lint | release-check | build | clean
 #
 # Each creates .venv and installs what it needs. With PYTHON=/path/to/python it uses that environment as it is, with no
 # network. ARGS=... goes to the demo, to pytest or to the benchmarks.
@@ -13,16 +13,19 @@ endif
 # Asked once, when first needed: by then the environment exists.
 TOOLKIT = $(eval TOOLKIT := $$(shell "$(PYTHON)" -m buildsupport.toolkit))$(TOOLKIT)
 SOURCES = $(shell find csrc tests examples -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu')
+HAS_GPU := $(wildcard /dev/nvidiactl /dev/dxg)
 # GPU test programs are built only on a machine with a GPU.
-NATIVE_TESTS := host own_activation own_epilogue $(if $(wildcard /dev/nvidiactl /dev/dxg),families guarded_allocator stress tensor_map two_files wmma)
+NATIVE_TESTS := host own_activation own_epilogue $(if $(HAS_GPU),families guarded_allocator stress tensor_map two_files wmma)
 NATIVE_TESTS := $(addprefix build/tests/,$(NATIVE_TESTS))
 HEADERS := $(shell find csrc/include csrc/kernels -name '*.h' -o -name '*.cuh')
 SANITIZERS := memcheck racecheck synccheck initcheck
 PACKAGE_CHECKS := check-wheel check-sdist check-git
 
-.PHONY: demo test sanitize $(SANITIZERS) bench lint release-check $(PACKAGE_CHECKS) check-architectures toolkit build clean
+.PHONY: demo test wheel sanitize $(SANITIZERS) bench lint release-check $(PACKAGE_CHECKS) check-architectures toolkit build clean
 .DELETE_ON_ERROR:
 
+# Without a GPU no product of ours could run, so none is compiled.
+demo: export WARPGEMM_KERNELS ?= $(if $(HAS_GPU),,none)
 demo: build
 	"$(PYTHON)" -m warpgemm $(ARGS)
 
@@ -47,6 +50,13 @@ toolkit: $(ENVIRONMENT)
 build: toolkit
 	"$(PYTHON)" setup.py --quiet build_ext --inplace
 
+# In a folder of its own, since its objects are for other architectures than the checkout's.
+WHEEL_ARCHITECTURES ?= 8.0 8.6 8.9 9.0 10.0 12.0+PTX
+wheel: toolkit
+	rm -rf build/wheel/lib.*
+	WARPGEMM_KERNELS= TORCH_CUDA_ARCH_LIST="$(WHEEL_ARCHITECTURES)" "$(PYTHON)" setup.py --quiet \
+	  egg_info --tag-build "$$("$(PYTHON)" -m buildsupport.wheel)" build --build-base build/wheel bdist_wheel --dist-dir dist
+
 lint: toolkit $(LINTERS)
 	"$(PYTHON)" -m ruff check .
 	"$(PYTHON)" -m ruff format --check .
@@ -55,7 +65,7 @@ lint: toolkit $(LINTERS)
 	"$(PYTHON)" -m buildsupport.tidy
 
 clean:
-	rm -rf build warpgemm/*.so warpgemm/_built_for.txt
+	rm -rf build dist warpgemm/*.so warpgemm/_built_for.txt
 
 # Torch-free programs. Two need Hopper; for the others, the driver compiles PTX for any later GPU.
 CODE = 'arch=compute_80,code=[sm_80,compute_80]'

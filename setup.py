@@ -15,7 +15,7 @@ versions.check_packages()
 import torch  # noqa: E402
 from setuptools import Extension, setup  # noqa: E402
 
-from buildsupport import sources, targets, toolkit  # noqa: E402
+from buildsupport import progress, sources, targets, toolkit  # noqa: E402
 
 # torch.utils.cpp_extension reads CUDA_HOME as it is imported, and looks for ninja on the PATH.
 os.environ["CUDA_HOME"] = str(toolkit.require())
@@ -23,6 +23,8 @@ os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
 os.environ.setdefault("MAX_JOBS", str(len(os.sched_getaffinity(0))))
 
 from torch.utils import cpp_extension  # noqa: E402
+
+cpp_extension._run_ninja_build = progress.run_ninja
 
 
 def files(*patterns: str) -> list[str]:
@@ -88,4 +90,8 @@ class Build(cpp_extension.BuildExtension):
 
 TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])
 
-setup(ext_modules=extensions(), cmdclass={"build_ext": Build}, install_requires=[f"torch=={TORCH_RELEASE}.*"])
+setup(
+    ext_modules=extensions(),
+    cmdclass={"build_ext": Build},
+    install_requires=[f"torch=={TORCH_RELEASE}.*", "cuda-bindings"],
+)

@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import warpgemm as wg
-from benchmarks.measure import Result, peak_mib
-from warpgemm._cli.timing import Work, captured, race
+from benchmarks.measure import Result
+from warpgemm._cli.timing import Work, captured, peak_mib, race
 
 # The experts, those of each token, the width and the hidden width. The first is Qwen3-30B-A3B's.
 LAYERS = {"Qwen3": (128, 8, 2048, 768), "Mixtral": (8, 2, 4096, 14336), "OLMoE": (64, 8, 2048, 1024)}

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 import warpgemm as wg
 from benchmarks import models
-from benchmarks.measure import Result, peak_mib
+from benchmarks.measure import Result
 from benchmarks.models import Inputs, Step
-from warpgemm._cli.timing import Work, race
+from warpgemm._cli.timing import Work, peak_mib, race
 
 # ruff: noqa: ANN401 - transformers' models
 

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import warpgemm as wg
-from benchmarks.measure import Result, peak_mib
+from benchmarks.measure import Result
 from benchmarks.suites import Size
-from warpgemm._cli.timing import Work, race
+from warpgemm._cli.timing import Work, peak_mib, race
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 

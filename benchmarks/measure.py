@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.operands import operand_sets
 from benchmarks.suites import Case, Function, Size
-from warpgemm._cli.timing import Work, call_on_each, captured, race, sets_to_exceed_l2
+from warpgemm._cli.timing import Work, call_on_each, captured, peak_mib, race, sets_to_exceed_l2
 
 HOST_CALLS = 200  # few enough that the launch queue never fills and blocks the host
 CHECKED_ROWS = 512
@@ -56,14 +56,6 @@ def check(case: Case, contenders: dict[str, Function], operands: Sequence[Tensor
                 error = float((result[rows].double() - want).norm() / want.norm())
                 if not error < tolerance:
                     raise RuntimeError(f"{name} is wrong at {case.size}, {case.work}: relative error {error:.1e}")
-
-
-def peak_mib(work: Work) -> float:
-    """The most that it allocates at once."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    work()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def set_count(case: Case, operands: Sequence[Tensor]) -> int:

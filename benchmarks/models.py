@@ -14,8 +14,8 @@ import transformers
 from torch import Tensor, nn
 
 import warpgemm as wg
-from benchmarks.measure import Result, peak_mib
-from warpgemm._cli.timing import Work, captured, race
+from benchmarks.measure import Result
+from warpgemm._cli.timing import Work, captured, peak_mib, race
 
 Step = Callable[[], Tensor]
 Inputs = dict[str, Any]

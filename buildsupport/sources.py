@@ -40,6 +40,8 @@ def families() -> list[Family]:
 
 def select(selection: str) -> list[Family]:
     """Those that WARPGEMM_KERNELS names. Its dtypes narrow its features and families; an empty one selects all."""
+    if selection == "none":  # for a machine without a GPU
+        return []
     everything, words = families(), set(re.findall(r"[^\s;,\"']+", selection.lower()))
     dtypes, names = words & HALF_TYPES.keys(), words - HALF_TYPES.keys()
     known = {word for family in everything for word in (family.feature, family.name)}

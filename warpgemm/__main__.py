@@ -2,6 +2,6 @@
 
 import sys
 
-from warpgemm._cli.demo import main
+from warpgemm._cli.main import main
 
 sys.exit(main())

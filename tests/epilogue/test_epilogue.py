@@ -101,7 +101,7 @@ def test_empty_and_single_sizes(device, size):
 
 @pytest.mark.parametrize("frozen", ["x", "weights", "all but one"])
 def test_any_operand_may_be_frozen_or_unused(device, frozen):
-    x, first, second, scale, unused = tensors = operands((40,), 24, 16, 2, "cr", device)
+    x, first, second, _, unused = tensors = operands((40,), 24, 16, 2, "cr", device)
     for tensor in {"x": [x], "weights": [first, second], "all but one": [x, first, second, unused]}[frozen]:
         tensor.requires_grad_(False)
     check(lambda gate, up, scale, unused: F.silu(gate) * scale, 2, tensors)

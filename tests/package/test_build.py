@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from buildsupport import sources, targets, toolkit
+from buildsupport import sources, targets, toolkit, wheel
 from warpgemm import _C
+from warpgemm._runtime import native
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "build" / "tests"
@@ -51,7 +52,7 @@ def test_a_development_build_takes_a_dtype_a_feature_or_a_family():
         (name, dtype) for name in ("hidden_layer", "swapped_hidden_layer", "sparse") for dtype in ("fp16", "bf16")
     }
     assert {dtype for _, dtype in selected("bf16")} == {"bf16"}
-    assert sources.select(" ") == sources.families()
+    assert (sources.select(" "), sources.select("none")) == (sources.families(), [])
     with pytest.raises(ValueError, match=r"WARPGEMM_KERNELS holds 'fp4'; choose among fp16, bf16, .*backward"):
         sources.select("fp4")
     with pytest.raises(ValueError, match="none of those families has that dtype"):
@@ -197,3 +198,17 @@ def test_a_wheel_would_hold_every_package():
     listed = re.findall(r'^  "(warpgemm[\w.]*)",$', (ROOT / "pyproject.toml").read_text(encoding="utf-8"), re.M)
     found = [".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("warpgemm/**/__init__.py")]
     assert sorted(listed) == sorted([*found, "warpgemm.include"])
+
+
+def test_a_wheels_version_names_its_torch_and_cuda():
+    assert wheel.tag("2.11.0+cu130", "13.0") == "+torch2.11.cu130"
+
+
+@pytest.mark.parametrize("found", ["2.12.0+cu130", "2.11.0+cu128", "2.11.0+cpu", "2.1.1"])
+def test_a_wrong_torch_is_told_what_to_install(found):
+    assert "for CUDA 13.0: pip install 'torch==2.11.*'" in native.mismatch("2.11.0+cu130", found)
+
+
+@pytest.mark.parametrize("found", ["2.11.1+cu130", "2.11.0+cu132", "2.11.0", "2.11.0a0+git1234"])
+def test_a_torch_with_the_same_interface_is_taken(found):
+    assert native.mismatch("2.11.0+cu130", found) is None

@@ -1,14 +1,19 @@
 """`python -m warpgemm`."""
 
 import re
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from support.workflows import pretrained
 
 from warpgemm import _C
-from warpgemm._cli.demo import main
+from warpgemm._cli import demo_models
 from warpgemm._cli.info import kernel_lines
+from warpgemm._cli.main import main
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 CONFIGS = {
@@ -18,49 +23,66 @@ CONFIGS = {
     "vit": transformers.ViTConfig(**SIZES, image_size=32),
     "t5": transformers.T5Config(d_model=32, d_ff=64, num_layers=1, num_heads=2, vocab_size=100),
 }
-# The number of blocks, and the epilogue of each one's first product.
-BLOCKS = {
-    "bert": (1, "bias, gelu"),
-    "gpt2": (2, "bias, gelu_tanh"),
-    "llama": (1, "silu, gate"),
-    "vit": (1, "bias, gelu"),
-    "t5": (2, "relu"),
-}
+SMALL = ["--batch", "2", "--tokens", "16"]
 
 
-def check_report(text):
-    assert float(re.search(r"error against the original: (\S+)", text)[1]) < 0.05
-    assert float(re.search(r"speed-up (\S+)x", text)[1]) > 0
+def check_comparison(text, generates):
+    assert re.search(r"\b[1-9]\d* fused", text)
+    assert float(re.search(r"the gradients differ by (\S+)", text)[1]) < (0.2 if torch.cuda.is_available() else 1e-3)
+    assert [float(ratio) > 0 for ratio in re.findall(r"speed-up (\S+)x", text)] == [True] * (1 + generates)
+    assert text.count("peak memory") == 1 + generates
     assert ("no warpgemm kernel ran" in text) == (not torch.cuda.is_available())
-    assert re.search(r"wgmma_|mma\.sync_" if torch.cuda.is_available() else "ATen runs", text)
+    assert not generates or torch.cuda.is_available() or "24 tokens, of which the first 24 agree" in text
 
 
-def test_the_built_in_model(capsys):
-    assert main(["--batch", "2", "--tokens", "16"]) == 0
-    text = capsys.readouterr().out
-    check_report(text)
-    layers = 12 if torch.cuda.is_available() else 2
-    assert re.search(rf"\[0-{layers - 1}\] +fused .*down\(gelu\(up\(x\)\)\) \+ residual", text)
-    assert re.search(rf" {layers} +32 +3072 +768  bias, gelu  ", text)
-    assert re.search(rf" {layers} +32 +768 +3072  bias, residual  ", text)
+def test_the_default_is_a_real_model_that_writes_the_same_text(capsys):
+    pretrained(transformers.AutoModelForCausalLM, demo_models.DEFAULT_MODEL)
+    assert main(SMALL) == 0
+    check_comparison(text := capsys.readouterr().out, generates=True)
+    assert ("stands in" not in text, "converted: 'Gravity is the force that " in text) == (True, True)
+    assert int(re.search(r"converted (\d+) MiB", text)[1]) > 250  # its gradients
+
+
+def test_without_the_network_a_random_model_stands_in(capsys, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("no route to the hub")
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", refuse)
+    monkeypatch.setattr(demo_models, "_DEFAULT_SIZES", {**SIZES, "vocab_size": 100})
+    assert main(SMALL) == 0
+    check_comparison(text := capsys.readouterr().out, generates=True)
+    assert "cannot be downloaded, so a random model" in text
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_without_transformers_an_encoder_stands_in(capsys, monkeypatch, dtype):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert main(["--batch", "1", "--tokens", "4", "--dtype", dtype]) == 0
+    text, is_at_parity = capsys.readouterr().out, dtype == ("bf16" if torch.cuda.is_available() else "fp32")
+    assert re.search(r"transformers is not installed.*\] +fused .*down\(gelu\(up\(x\)\)\) \+ residual", text, re.DOTALL)
+    assert ("converts with force=True" in text) != is_at_parity
+    assert main(["some/model"]) == 1
+    assert "pip install transformers" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_a_model_in_a_folder(capsys, tmp_path, family):
-    transformers.AutoModel.from_config(CONFIGS[family]).save_pretrained(tmp_path / "my model")
+    generates = family in ("gpt2", "llama")
+    kind = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
+    kind.from_config(CONFIGS[family]).save_pretrained(tmp_path / "my model")
     assert main([f"{tmp_path}/my model/", "--batch", "2"]) == 0
-    text = capsys.readouterr().out
-    check_report(text)
-    blocks, epilogue = BLOCKS[family]
-    assert re.search(rf" {blocks} +\d+ +64 +32  {epilogue}  ", text)
-    assert re.search(rf" {blocks} +\d+ +32 +64  ", text)
+    check_comparison(capsys.readouterr().out, generates)
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
-def test_it_says_where_the_default_would_fuse_nothing(capsys, dtype):
-    assert main(["--batch", "1", "--tokens", "4", "--dtype", dtype]) == 0
-    is_at_parity = dtype == ("bf16" if torch.cuda.is_available() else "fp32")
-    assert ("converts with force=True" in capsys.readouterr().out) != is_at_parity
+def test_the_fine_tuning_example_lowers_the_held_out_loss(capsys, tmp_path, monkeypatch):
+    pretrained(transformers.AutoModelForCausalLM, demo_models.DEFAULT_MODEL)
+    (text := tmp_path / "text.txt").write_text("Every warp waits for its stage. " * 60, encoding="utf-8-sig")
+    options = ["--text", str(text), "--steps", "3", "--batch", "2", "--tokens", "16", "--out", str(tmp_path / "out")]
+    monkeypatch.setattr(sys, "argv", ["finetune_lora.py", *options])
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "finetune_lora.py", run_name="__main__")
+    printed = capsys.readouterr().out
+    before, after = map(float, re.search(r"held-out loss: (\S+) before, (\S+) after", printed).groups())
+    assert (after < before, "with LoRA" in printed, (tmp_path / "out" / "adapter_config.json").is_file()) == (True,) * 3
 
 
 def test_a_bad_model_gets_one_clear_message(capsys, tmp_path):
@@ -73,7 +95,7 @@ def test_a_bad_model_gets_one_clear_message(capsys, tmp_path):
         "": "has no config.json",
         "broken": "cannot load model",
         "broken/config.json": "is a file",
-        "resnet": "calls no nn.Linear",
+        "resnet": "has no nn.Linear",
     }
     for name, message in faults.items():
         assert main([str(tmp_path / name), "--batch", "1"]) == 1

@@ -14,6 +14,8 @@ ROOT = Path(__file__).parents[2]
 OPS = ["linear", "gemm", "gated_linear", "mlp", "gated_mlp", "sparse_linear", "scaled_linear", "quantize_rows"]
 OPS += ["linear_cross_entropy", "linear_log_probs", "add_rms_norm", "add_layer_norm", "qkv_linear"]
 OTHERS = [
+    "epilogue",
+    "use_aten_products",
     "from_pretrained",
     "convert",
     "report",
@@ -54,17 +56,21 @@ def test_each_example_of_the_guide_runs_after_the_first(example, tmp_path, monke
         assert capsys.readouterr().out in examples(GUIDE, "text")
 
 
-@pytest.mark.parametrize("number", range(1, len(examples(read("docs/compression.md")))))
-def test_each_example_of_compression_runs_after_the_first(number, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "number"),
+    [(name, i) for name in ("compression", "epilogues") for i in range(1, len(examples(read(f"docs/{name}.md"))))],
+)
+def test_each_example_of_a_page_runs_after_the_first(name, number, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = examples(read("docs/compression.md"))
+    page = examples(read(f"docs/{name}.md"))
     assert "assert" in page[number]
     exec(page[0] + page[number], {})
 
 
-def test_the_example_of_loading_and_saving_runs(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["docs/checkpoints.md", "docs/gpus.md"])
+def test_the_one_example_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (example,) = examples(read("docs/checkpoints.md"))
+    (example,) = examples(read(page))
     exec(example, {})
 
 

@@ -12,7 +12,7 @@ from torch import nn
 import warpgemm as wg
 from warpgemm import _C
 from warpgemm._cli import tune
-from warpgemm._cli.demo import main
+from warpgemm._cli.main import main
 from warpgemm._runtime import profile
 from warpgemm._runtime.profile import BANDS, Profile
 from warpgemm._tuning import comparison, fitting, sweep

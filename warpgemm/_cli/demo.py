@@ -1,153 +1,86 @@
-"""`python -m warpgemm`: converts a model, runs it both ways, and reports its fusions, kernels, error and speed-up."""
+"""The demo: converts a model, prints the report, and compares a training step and generated text."""
 
-import argparse
 import copy
-import sys
-from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable
+from functools import partial
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
 import warpgemm as wg
 from warpgemm._cli import timing
-from warpgemm._cli.demo_models import DemoError, Workload, built_in, hugging_face
-from warpgemm._cli.info import info
-from warpgemm._cli.tune import tune
+from warpgemm._cli.demo_models import DemoError, Workload, choose
+from warpgemm._convert.coverage import is_linear_layer
 from warpgemm._runtime.parity import is_at_parity
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_NEW_TOKENS = 24
 
 
-def _positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
+def _peak_mib(work: timing.Work, on_gpu: bool) -> float:
+    if on_gpu:
+        return timing.peak_mib(work)
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profiler:
+        work()
+    events = profiler.profiler.kineto_results.events()
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    return float(max(itertools.accumulate(size for _, size in changes), default=0)) / 2**20
 
 
-def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m warpgemm", description=__doc__)
-    parser.add_argument(
-        "model",
-        nargs="?",
-        help="a Hugging Face model's name or folder (default: a built-in one); or `info`, for what a bug report needs; "
-        "or `tune`, which measures this GPU",
-    )
-    parser.add_argument("--batch", type=_positive, help="sequences or images (default: 32 on a GPU, else 2)")
-    parser.add_argument("--tokens", type=_positive, help="tokens a sequence (default: 512 on a GPU, else 64)")
-    parser.add_argument("--dtype", choices=_DTYPES, help="(default: bf16 on a GPU, else fp32)")
-    return parser.parse_args(arguments)
+def _print_costs(work: Callable[[nn.Module], object], original: nn.Module, converted: nn.Module, on_gpu: bool) -> None:
+    works = {"original": partial(work, original), "converted": partial(work, converted)}
+    before, after = timing.race(works, on_gpu=on_gpu, rounds=5 if on_gpu else 1).values()
+    print(f"  time: {before * 1e3:.1f} ms, converted {after * 1e3:.1f} ms, speed-up {before / after:.2f}x")
+    before, after = (_peak_mib(one, on_gpu) for one in works.values())
+    print(f"  peak memory beyond the weights: {before:.0f} MiB, converted {after:.0f} MiB")
 
 
-class _Products(TorchFunctionMode):
-    """Counts the products of our ops. It watches the ops, since a hook on a layer would unfuse its block."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[tuple[int, int, int, str, str]] = Counter()  # by M, N, K, epilogue and kernel
-
-    def __torch_function__(
-        self, func: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> object:
-        ops, kwargs = torch.ops.warpgemm, kwargs or {}
-        activation = kwargs.get("activation")
-        if func is ops.linear.default:
-            x, weight, bias, residual = args
-            self._note(x, weight, bias, activation, residual)
-        elif func is ops.mlp.default:
-            x, weight, down, bias, down_bias, residual = args
-            self._note(x, weight, bias, activation, None)
-            self._note(x.new_empty(*x.shape[:-1], len(weight)), down, down_bias, None, residual)
-        elif func is ops.gated_linear.default:
-            x, weight, _, bias, _ = args
-            self._note(x, weight, bias, activation, None, is_gated=True)
-        elif func is ops.gated_mlp.default:
-            x, weight, _, down, bias, _, down_bias, residual = args
-            self._note(x, weight, bias, activation, None, is_gated=True)
-            self._note(x.new_empty(*x.shape[:-1], len(weight)), down, down_bias, None, residual)
-        return func(*args, **kwargs)
-
-    def _note(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        activation: str | None,
-        residual: Tensor | None,
-        is_gated: bool = False,
-    ) -> None:
-        plan = wg.explain(x, weight, bias, activation=activation, residual=residual)
-        # `explain` plans one weight's product. A gated one uses the same instruction, but may take another tile.
-        kernel = f"{plan.instruction}, gated" if is_gated and plan.kernel else plan.kernel or plan.reason
-        steps = (bias is not None and "bias", activation, is_gated and "gate", residual is not None and "residual")
-        epilogue = ", ".join(step for step in steps if step) or "-"
-        self.counts[x.shape[:-1].numel(), len(weight), x.shape[-1], epilogue, kernel] += 1
+def _training_step(workload: Workload, model: nn.Module) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The loss and every gradient. The model is in eval mode, so that no dropout differs."""
+    loss = workload.loss(model)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return loss.detach(), torch.autograd.grad(loss, trained, materialize_grads=True)
 
 
-def _print_products(products: _Products) -> None:
-    width = max(len("epilogue"), *(len(epilogue) for *_, epilogue, _ in products.counts))
-    print(f"\n{'calls':>6} {'M':>7} {'N':>7} {'K':>7}  {'epilogue':<{width}}  kernel")
-    for (m, n, k, epilogue, kernel), count in products.counts.items():
-        print(f"{count:>6} {m:>7} {n:>7} {k:>7}  {epilogue:<{width}}  {kernel}")
+def _compare_training(workload: Workload, converted: nn.Module, on_gpu: bool) -> None:
+    (loss, gradients), (our_loss, ours) = (_training_step(workload, model) for model in (workload.model, converted))
+    error = torch.nn.utils.get_total_norm(one.float() - other for one, other in zip(ours, gradients, strict=True))
+    share = error / torch.nn.utils.get_total_norm(one.float() for one in gradients)
+    print(f"\nA training step on {workload.size}")
+    print(f"  loss: {loss:.4f}, converted {our_loss:.4f}; the gradients differ by {share:.1e} of their norm")
+    del gradients, ours
+    _print_costs(partial(_training_step, workload), workload.model, converted, on_gpu)
 
 
-def _compare(workload: Workload, on_gpu: bool) -> None:
-    converted = wg.convert(copy.deepcopy(workload.model), force=True)
-    expected = workload.run(workload.model).double()
-    products = _Products()
-    with products:
-        actual = workload.run(converted)
-    if not products.counts:
-        raise DemoError("this model calls no nn.Linear or Conv1D, so there is nothing to convert")
+def _compare_generating(workload: Workload, prompt: Tensor, converted: nn.Module, on_gpu: bool) -> None:
+    def generate(model: nn.Module) -> list[int]:
+        settings = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
+        tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)  # type: ignore[operator]
+        return list(tokens[0].tolist())
 
-    print(f"\n{wg.report(converted)}")
-    _print_products(products)
-    difference = actual.double() - expected
-    print(
-        f"\nerror against the original: {difference.norm() / expected.norm():.1e} of its norm, "
-        f"at most {difference.abs().max():.1e} in an element"
-    )
-
-    contenders = {"original": lambda: workload.run(workload.model), "converted": lambda: workload.run(converted)}
-    seconds = timing.race(contenders, on_gpu=on_gpu, rounds=9 if on_gpu else 3)
-    print(
-        f"forward pass: original {seconds['original'] * 1e3:.2f} ms, converted {seconds['converted'] * 1e3:.2f} ms, "
-        f"speed-up {seconds['original'] / seconds['converted']:.2f}x"
-    )
-    if not on_gpu:
-        print("No GPU was found, so no warpgemm kernel ran: both models used PyTorch's CPU code.")
+    theirs, ours = generate(workload.model), generate(converted)
+    shared = len(list(itertools.takewhile(bool, map(int.__eq__, theirs, ours)))) - prompt.shape[1]
+    print(f"\nGenerating {_NEW_TOKENS} tokens, of which the first {shared} agree")
+    print(f"  original:  {workload.decode(theirs)!r}\n  converted: {workload.decode(ours)!r}")
+    _print_costs(generate, workload.model, converted, on_gpu)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status."""
-    options = _parse(arguments)
-    if options.model == "info":
-        print(info())
-        return 0
-    if options.model == "tune":
-        if fault := tune():
-            print(f"warpgemm: {fault}", file=sys.stderr)
-        return 1 if fault else 0
-    on_gpu = torch.cuda.is_available()
-    options.dtype = options.dtype or ("bf16" if on_gpu else "fp32")
-    device, dtype = torch.device("cuda" if on_gpu else "cpu"), _DTYPES[options.dtype]
-    size = (options.batch or (32 if on_gpu else 2), options.tokens or (512 if on_gpu else 64))
+def demo(name: str | None, size: tuple[int, int], device: torch.device, dtype: torch.dtype) -> None:
+    """`size` is the batch and the tokens of the training step."""
+    on_gpu = device.type == "cuda"
     torch.manual_seed(0)
-    try:
-        workload = (
-            hugging_face(options.model, *size, device, dtype) if options.model else built_in(*size, device, dtype)
-        )
-        print(f"warpgemm {wg.__version__} on {torch.cuda.get_device_name() if on_gpu else 'the CPU'}, {options.dtype}")
-        print(workload.description)
-        with torch.no_grad():
-            _compare(workload, on_gpu)
-        if not is_at_parity(next(workload.model.parameters()).device, dtype, is_fused=True):
-            print(f"The demo converts with force=True. Without it, no {options.dtype} block is fused on this device.")
-    except DemoError as error:
-        print(f"warpgemm: {error}", file=sys.stderr)
-        return 1
-    except torch.OutOfMemoryError:
-        print("warpgemm: the GPU ran out of memory; try a smaller --batch or --tokens", file=sys.stderr)
-        return 1
-    return 0
+    print(f"warpgemm {wg.__version__} on {torch.cuda.get_device_name() if on_gpu else 'the CPU'}, in {dtype}")
+    workload = choose(name, size, device, dtype)
+    print(workload.description)
+    if not any(map(is_linear_layer, workload.model.modules())):
+        raise DemoError("this model has no nn.Linear or Conv1D, so there is nothing to convert")
+
+    converted = wg.convert(copy.deepcopy(workload.model), force=True, fuse_loss=workload.prompt is not None)
+    print(f"\n{wg.report(converted)}")
+    _compare_training(workload, converted, on_gpu)
+    if workload.prompt is not None:
+        _compare_generating(workload, workload.prompt, converted, on_gpu)
+    if not on_gpu:
+        print("\nNo GPU was found, so no warpgemm kernel ran: both models used PyTorch's CPU code.")
+    if not is_at_parity(next(converted.parameters()).device, dtype, is_fused=True):
+        print(f"The demo converts with force=True. Without it, no {dtype} block is fused on this device.")

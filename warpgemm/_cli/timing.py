@@ -41,6 +41,14 @@ def call_on_each(function: Callable[..., object], sets: Sequence[Sequence[torch.
         function(*operands)
 
 
+def peak_mib(work: Work) -> float:
+    """The most that it allocates at once on the GPU."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
 def _gpu_seconds(work: Work) -> float:
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     work()  # the GPU is busy, and at this contender's clock, when the timed run begins

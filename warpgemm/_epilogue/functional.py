@@ -33,7 +33,7 @@ class Epilogue(Protocol):
 
 
 def _captured(fn: Function) -> list[Callable[[], Any]]:
-    """A function that reads each number of its closure, and each that it names in its module. Dynamo can follow these."""
+    """A reader for each number of its closure, and each that it names in its module. Dynamo can follow these."""
     if not isinstance(fn, types.FunctionType):
         return []
 
@@ -85,7 +85,7 @@ def _run_as_written(fn: Function, x: Tensor, weights: Sequence[Tensor], tensors:
 def _prepared(
     name: str, x: Tensor, weights: Sequence[Tensor], tensors: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor], list[Tensor], bool]:
-    """As the kernels take them, after autocast; and whether a tensor promotes the result to fp32, as it does in PyTorch."""
+    """As the kernels take them, after autocast; and whether a tensor promotes the result to fp32."""
     dtype = product_dtype(x)
     for weight in weights:
         if weight.dtype != dtype and product_dtype(weight) != dtype:
@@ -128,8 +128,8 @@ def epilogue(fn: Function | None = None, *, products: int = 1) -> Epilogue | Cal
     """Makes `fn(x @ weight.T, *tensors)` one kernel, as a differentiable function of `(x, weight, *tensors)`.
 
     `fn` gets the product in fp32, and may use element-wise ops, comparisons and `torch.where`; anything else raises. It
-    is compiled at its first call on a GPU, and kept on disk. The result's `explain`, with the same arguments, says which
-    kernel runs, and has the generated `source`.
+    is compiled at its first call on a GPU, and kept on disk. The result's `explain`, with the same arguments, says
+    which kernel runs, and has the generated `source`.
 
     Args:
         fn: Its tensors broadcast to the result. Python numbers that it captures become constants.
@@ -179,7 +179,7 @@ def epilogue(fn: Function | None = None, *, products: int = 1) -> Epilogue | Cal
         is_trained = trains(x, *weights, *tensors)
         if ops.needs_dispatcher(x, *operands):
             codes = modes.keywords.get("arch", -1), modes.is_batch_invariant()
-            return ops.formula_op(x, weights, tensors, text, is_wide, saves and is_trained, *codes)[0]
+            return cast(Tensor, ops.formula_op(x, weights, tensors, text, is_wide, saves and is_trained, *codes)[0])
         form, codes = kernels.form_of(text, x.dtype, tensors, is_wide), native.mode_codes()
         if is_trained:
             return cast(Tensor, ops.EagerFormula.apply((form, products, codes), x, *weights, *tensors))  # type: ignore[no-untyped-call]

@@ -98,10 +98,11 @@ def _backward_kernel(form: Form, wanted: tuple[int, ...]) -> tuple[_C._CompiledF
     return _compiled(functor, 0, list(inputs.values()), outputs, False), list(inputs)
 
 
-def backward(form: Form, given: Sequence[Tensor | None], wanted: tuple[int, ...]) -> list[Tensor]:
-    """`given` has the program's given values, with None for those that these gradients do not need.
+def backward(form: Form, products: Sequence[Tensor], others: Sequence[Tensor], wanted: tuple[int, ...]) -> list[Tensor]:
+    """`products` is empty if no gradient needs them. `others` are the tensors, and then the incoming gradient.
 
     A gradient that is summed is fp32, and has the result's rank.
     """
     kernel, inputs = _backward_kernel(form, wanted)
+    given = [*products, *others] if products else [*[None] * parse(form.text).products, *others]
     return kernel.apply([given[number] for number in inputs], form.dtype)

@@ -113,7 +113,7 @@ def formula_backward_op(
     if incoming.is_cuda and wanted:
         del results
         form = form_of(program, dtype, tensors, incoming.dtype != dtype)
-        return kernels.backward(form, [*(products or [None] * steps.products), *tensors, incoming], tuple(wanted))
+        return kernels.backward(form, products, [*tensors, incoming], tuple(wanted))
     given = [one.float() for one in (*(products or [incoming] * steps.products), *tensors, incoming)]
     values = steps.evaluate(given, _gradient_values(steps, wanted))
     return [to.copy_(one.expand_as(incoming).sum_to_size(to.shape)) for to, one in zip(results, values, strict=True)]
@@ -152,7 +152,7 @@ def _save(
 def _of_inputs(
     context: Any, incoming: Tensor, operands: Sequence[Tensor], products: Sequence[Tensor], wanted: Sequence[int]
 ) -> dict[int, Tensor]:
-    """The gradients of the products and the tensors, by their numbers. Autograd sums and casts them for their inputs."""
+    """The gradients of the products and the tensors, by their numbers. Autograd sums and casts them."""
     form: Form = context.form
     program = parse(form.text)
     x, weights, tensors = operands[0], operands[1 : 1 + program.products], operands[1 + program.products :]
@@ -169,7 +169,7 @@ def _of_inputs(
     if not products and backward_needs_products(form.text):  # the program was exported without gradients
         products = [one.to(form.dtype) for one in _products(x, weights, *context.modes)]
     if incoming.is_cuda and not needs_dispatcher(incoming):
-        values = kernels.backward(form, [*(products or [None] * program.products), *tensors, incoming], tuple(others))
+        values = kernels.backward(form, products, [*tensors, incoming], tuple(others))
     else:
         values = formula_backward_op(incoming, list(products), list(tensors), form.text, form.dtype, others)
     return passed | dict(zip(others, values, strict=True))
@@ -218,7 +218,7 @@ formula_op.register_autograd(_backward, setup_context=_set_up_context)
 
 
 class EagerFormula(torch.autograd.Function):
-    """Its arguments are the Form, the number of products and the modes' codes, and then x, the weights and the tensors."""
+    """It takes the Form, the number of products and the modes' codes; and then x, the weights and the tensors."""
 
     @staticmethod
     def forward(context: Any, settings: tuple[Form, int, tuple[int, bool]], *operands: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ _LINEAR = torch.ops.warpgemm.linear.default
 
 
 def _function_of(layer: fx.Node, tail: list[fx.Node]) -> tuple[Callable[..., Tensor], list[fx.Node]]:
-    """The layer's own epilogue and then the tail, as a function of the product and of the other tensors, which follow."""
+    """The layer's own epilogue and then the tail, as a function of the product and of other tensors; and those."""
     graph, (_, _, bias, residual) = fx.Graph(), layer.args
     others = [one for node in tail for one in node.all_input_nodes if one is not layer and one not in tail]
     others = list(dict.fromkeys([*(one for one in (bias, residual) if isinstance(one, fx.Node)), *others]))

@@ -80,7 +80,7 @@ def _graph_of(fn: Callable[..., Any], products: int, are_masks: Sequence[bool]) 
         )
 
     examples = [*map(example, [*[False] * products, *are_masks]), example(False).detach()]
-    traced: fx.GraphModule = make_fx(with_gradients, get_decompositions(DECOMPOSED))(*examples)
+    traced: fx.GraphModule = make_fx(with_gradients, get_decompositions(DECOMPOSED))(*examples)  # type: ignore[arg-type]
     return traced
 
 
@@ -135,7 +135,7 @@ class _Translation:
         try:
             if getattr(node.target, "namespace", None) not in ("aten", "prims") or dtype.is_complex:
                 raise NotImplementedError
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._read)
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._read)  # type: ignore[arg-type]
             result = LOWERINGS[name](self.steps, *args, **kwargs)
         except (KeyError, TypeError, NotImplementedError) as error:
             is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ())

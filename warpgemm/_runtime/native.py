@@ -1,5 +1,6 @@
 """Loads the compiled code, which registers the ops, or says how to build it."""
 
+import re
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-_ADVICE = "Rebuild it in a checkout, with `make clean build` or `pip install --no-build-isolation .`."
+_ADVICE = "To rebuild it in a checkout, run `make clean build` or `pip install --no-build-isolation .`."
 
 
 def _build_record() -> list[str]:
@@ -19,11 +20,31 @@ def _build_record() -> list[str]:
 
 BUILT_FOR, SOURCE_DIGEST, *_ = [*_build_record(), None, None]
 
-# PyTorch's C++ interface changes with each minor release, and loading across that may crash.
-if BUILT_FOR is not None and BUILT_FOR.split(".")[:2] != torch.__version__.split(".")[:2]:
-    raise ImportError(f"warpgemm was built for torch {BUILT_FOR}, but this is torch {torch.__version__}. {_ADVICE}")
 
-if _selection := " ".join(_build_record()[2:]):
+def mismatch(built_for: str, found: str) -> str | None:
+    """What to do if a library for one version of torch, such as "2.11.0+cu130", cannot load beside the other.
+
+    PyTorch's C++ interface changes with each minor release, and CUDA's runtime with each major one.
+    """
+
+    def parts(version: str) -> tuple[str, str]:
+        number, _, build = version.partition("+")
+        return ".".join(number.split(".")[:2]), build if re.fullmatch(r"cu\d+|cpu", build) else ""
+
+    (release, cuda), (own_release, own_cuda) = parts(built_for), parts(found)
+    if release == own_release and (not (cuda and own_cuda) or cuda[:-1] == own_cuda[:-1]):
+        return None
+    build = f", in its build for CUDA {cuda[2:-1]}.{cuda[-1]}" if cuda else ""
+    return (
+        f"warpgemm was built for torch {built_for}, but this is torch {found}. Install that torch{build}: "
+        f"pip install 'torch=={release}.*'. Or install a warpgemm wheel that is tagged +torch{own_release}. {_ADVICE}"
+    )
+
+
+if BUILT_FOR is not None and (_fault := mismatch(BUILT_FOR, torch.__version__)):
+    raise ImportError(_fault)
+
+if (_selection := " ".join(_build_record()[2:])) and (_selection != "none" or torch.cuda.device_count()):
     warnings.warn(
         f"warpgemm is a development build, with only the kernels of WARPGEMM_KERNELS={_selection!r}. "
         "PyTorch's kernels run in the place of the others.",
