@@ -16,6 +16,7 @@ os.environ["WARPGEMM_CACHE"] = tempfile.mkdtemp()  # the tests neither read nor 
 import pytest
 import torch
 from support import guards
+from support.devices import kernel_capability
 from support.kernel_runner import Runner
 
 from warpgemm import _C
@@ -37,7 +38,7 @@ def pytest_unconfigure():
 
 
 def pytest_runtest_setup(item):
-    capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+    capability = kernel_capability()
     if item.get_closest_marker("gpu"):
         if capability is None:
             pytest.skip("needs a GPU")
@@ -47,8 +48,8 @@ def pytest_runtest_setup(item):
         needs = [value for value in parameters if isinstance(value, _C.Arch)]
         needed = divmod(max([*needs, 80 if item.get_closest_marker("ampere") else 0]), 10)
         if capability < needed:
-            pytest.skip("needs a GPU of compute capability {}.{} or more".format(*needed))
-    if item.get_closest_marker("hopper") and (capability != (9, 0) or (90, False) not in _C._build_targets()):
+            pytest.skip("needs a GPU, and a build, of compute capability {}.{} or more".format(*needed))
+    if item.get_closest_marker("hopper") and capability != (9, 0):
         pytest.skip("needs a Hopper GPU, and a build for it")
 
 

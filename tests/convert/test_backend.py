@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
+from support.devices import kernel_capability
 from support.families import FAMILIES, build, step
 from support.oracle import assert_llama_step_on_our_kernels, gpu_kernels, profiled, relative_error
 from support.workflows import assert_same_step, rewritten, settings
@@ -218,7 +219,7 @@ def test_it_trains_through_inductor_and_changes_no_setting(device):
     for name, want in theirs.items():
         assert relative_error(ours[name], want) < (0.03 if device == "cuda" else 1e-4), name
     assert settings() == before
-    if device == "cpu" or torch.cuda.get_device_capability() == (9, 0):
+    if device == "cpu" or kernel_capability() == (9, 0):
         with profiled() as events:
             step(model, x, compiled)
         assert sum(event.name == "warpgemm::_hidden_backward" for event in events) >= 2

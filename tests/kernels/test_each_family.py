@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from support.blocks import GATED_MLP, MLP
+from support.devices import kernel_capability
 from support.kernel_runner import each_kernel, kernel_params
 from support.layer import assert_same_function, norm, qkv, qkv_tensors
 from support.oracle import among_nans, assert_linear, assert_within, expect, layer, randn, relative_error
@@ -80,7 +81,7 @@ def test_a_blocks_passes(block):
 @pytest.mark.parametrize("scheme", [*BEFORE_HOPPER, pytest.param("fp8_block", marks=pytest.mark.stores_by_tma)])
 def test_quantizing_and_unpacking(scheme, k):
     packed, (x, *_) = packed_layer(scheme, 24, k, "cuda"), layer(5, 24, k, "cuda")
-    avoids_tma = scheme in BEFORE_HOPPER and torch.cuda.get_device_capability() == (9, 0)
+    avoids_tma = scheme in BEFORE_HOPPER and kernel_capability() == (9, 0)
     with wg.use_arch(wg.Arch.Sm89) if avoids_tma else nullcontext():
         packed(x.requires_grad_()).sum().backward()
     assert relative_error(x.grad, exact_weight(packed).sum(0).expand_as(x)) < 0.006

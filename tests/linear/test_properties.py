@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from support import guards
+from support.devices import kernel_capability
 from support.oracle import ACTIVATIONS, HALVES, among_nans, assert_within, expect, expect_gated, layer, randn
 from support.packed import BEFORE_HOPPER, expect_layer, packed_layer
 
@@ -71,7 +72,7 @@ def check(seed, device, largest):
     rows = (dice.randint(2, 3),) * (dice.random() < 0.2) + (size(dice, largest),)
     sizes = rows, size(dice, largest), size(dice, largest)
     kind = dice.choice([dense, dense, gated, packed, packed] * 3 + [block_scaled])
-    is_older = dice.random() < 0.25 and device == "cuda" and torch.cuda.get_device_capability() > (8, 9)
+    is_older = dice.random() < 0.25 and device == "cuda" and kernel_capability() > (8, 9)
     try:
         with wg.use_arch(wg.Arch.Sm89) if is_older and kind is not block_scaled else contextlib.nullcontext():
             assert_within(*kind(dice, sizes, device))

@@ -370,7 +370,7 @@ void a_cached_plan_is_the_one_that_the_planner_would_make() {
     const Problem problem{.m = size, .n = size, .k = k, .a = a, .b = a};
     const plan::EpilogueSummary epilogue{.name = "linear", .results = a.type, .extra_tiles = std::rand() % 2};
     const plan::Machine machine{.device = {80, 54 << std::rand() % 2, 1 << 16}, .build = build, .kernels = kernels};
-    const plan::Request request{.allows_split_k = std::rand() % 2 == 0};
+    const plan::Request request{.arch = Arch::Sm80, .allows_split_k = std::rand() % 2 == 0};
     const plan::Plan got = cache.choose(problem, epilogue, machine, request).first;
     const plan::Plan want = plan::choose(problem, epilogue, machine, request);
     CHECK(got.kernel == want.kernel && got.split_k == want.split_k && got.realigns == want.realigns);

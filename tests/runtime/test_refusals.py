@@ -9,6 +9,7 @@ from support.oracle import randn
 from support.packed import packed_layer
 
 import warpgemm as wg
+from warpgemm._epilogue import tracing
 
 ROWS, COLUMNS, DEPTH = 5, 72, 136
 OPS = {
@@ -81,6 +82,13 @@ def quantized_block_arguments(name, x, y):
     }.get(name, {})
 
 
+def formula_arguments(name, weight, bias):
+    """For a user's epilogue."""
+    program = tracing.trace(lambda y, bias: 2 * y + bias, 1, [False]).text()
+    known = {"weights": [weight], "tensors": [bias], "program": program, "is_wide": False}
+    return known | ({"products": [], "wanted": [0, 1], "dtype": torch.bfloat16} if "backward" in name else {})
+
+
 def right_arguments(name, device):
     """Every tensor is present, and every dimension is tied to another argument's, unless the op has one tensor."""
     x, y, weight, down, bias = (
@@ -132,6 +140,8 @@ def right_arguments(name, device):
     known |= quantized_block_arguments(name, x, y)
     if re.search("grouped|moe|experts", name):
         known |= experts_arguments(name, x, y, weight, down, bias)
+    if "formula" in name:
+        known |= formula_arguments(name, weight, bias)
     return {argument.name: known.get(argument.name, argument.default_value) for argument in OPS[name].arguments}
 
 
@@ -152,6 +162,11 @@ def faults(schema, arguments):
             yield "dtype", name, torch.int64
         elif name in CODES:
             yield "code", name, "other" if isinstance(value, str) else 99
+        if isinstance(value, list) and value and isinstance(first := value[0], torch.Tensor):
+            yield "dtype", name, [first.long(), *value[1:]]
+            yield "shape", name, [first.new_zeros([2 * size + 64 for size in first.shape]), *value[1:]]
+            yield "device", name, [first.to("meta"), *value[1:]]
+            yield "length", name, value[1:]
         if name in SIZES:
             yield "size", name, 10 * value
             yield "size", name, -1

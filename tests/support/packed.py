@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import warpgemm as wg
+from support.devices import kernel_capability
 from support.oracle import expect, randn
 
 QUANTIZED = ["fp8", "int8", "int8_weight", "int4_weight", "fp8_block", "int8_grouped_weight"]
@@ -106,7 +107,7 @@ def expect_layer(layer, x, **epilogue):
     if scheme == "fp8_block":
         x = quantized_in_blocks(x)[2]
     exact, allowance = expect_scaled(x.double(), weight, scheme.startswith("fp8"), **{"bias": layer.bias, **epilogue})
-    if scheme == "fp8_block" and not (x.is_cuda and torch.cuda.get_device_capability() == (9, 0)):
+    if scheme == "fp8_block" and not (x.is_cuda and kernel_capability() == (9, 0)):
         # Without a kernel, both operands are rounded to the layer's dtype.
         steepness = 2 * (x @ weight.T).abs() + 4 if epilogue.get("activation") == "relu2" else 1.2
         allowance = allowance + steepness * torch.finfo(dtype).eps * (x.abs() @ weight.abs().T)
