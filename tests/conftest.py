@@ -16,11 +16,10 @@ os.environ["WARPGEMM_CACHE"] = tempfile.mkdtemp()  # the tests neither read nor 
 import pytest
 import torch
 from support import guards
-from support.devices import kernel_capability
+from support.devices import kernel_capability, prefer_our_products
 from support.kernel_runner import Runner
 
 from warpgemm import _C
-from warpgemm._runtime.profile import Profile
 
 
 def pytest_addoption(parser):
@@ -42,8 +41,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         if capability is None:
             pytest.skip("needs a GPU")
-        # Our products are tested on every GPU. tests/routes has the other route, and the defaults.
-        Profile.winning_everywhere(_C._describe_gpu(0)[0], _C._rates()).apply()
+        prefer_our_products()
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
         needs = [value for value in parameters if isinstance(value, _C.Arch)]
         needed = divmod(max([*needs, 80 if item.get_closest_marker("ampere") else 0]), 10)

@@ -149,6 +149,6 @@ def test_windows_may_begin_far_outside_any_allocation():
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_capturing_float32_is_refused_and_leaves_the_context_alive():
     tensors, offsets = arguments("cuda", torch.float32)
-    with pytest.raises(RuntimeError, match="only in float16 or bfloat16"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with pytest.raises(RuntimeError, match="needs 16-bit floats"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         wg.grouped_linear(**tensors, offsets=offsets)
     check_grouped(tensors, offsets)

@@ -470,3 +470,13 @@ def test_the_backend_runs_the_fused_loss_through_inductor():
         got = results(compiled, tensors)
     assert any(event.name == "warpgemm::_logit_statistics" for event in events)
     assert all(relative_error(*both) < 0.02 for both in zip(got, results(shifted, tensors), strict=True))
+
+
+def test_it_fuses_under_batch_invariance(device):
+    original, converted, batch = pair(device=device)
+    with wg.batch_invariant():
+        output = converted(**batch)
+    assert not has_computed(output.logits)
+    output.loss.backward()
+    original(**batch).loss.backward()
+    assert_same_gradients(converted, original)

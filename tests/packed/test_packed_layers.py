@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from support.devices import kernel_capability
 from support.oracle import (
     ACTIVATIONS,
     HALVES,
@@ -208,7 +209,8 @@ def test_a_cuda_graph_sees_new_inputs_and_weights():
     model, other, x = every_scheme("cuda"), every_scheme("cuda"), randn(9, 80, device="cuda")
     with torch.no_grad(), profiled() as events:
         model(x)
-    assert len(gpu_kernels(events)) == 7 + 3  # each activation is fused; three inputs are quantized
+    if kernel_capability() == (9, 0):  # which has a kernel for every scheme
+        assert len(gpu_kernels(events)) == 7 + 3  # each activation is fused; three inputs are quantized
     with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = model(x)
     model.load_state_dict(other.state_dict())

@@ -1,12 +1,17 @@
 """`python -m warpgemm tune`, and the profile that it stores."""
 
+import itertools
 import json
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
-from support.oracle import layer, our_ops, randn
+import transformers as hf
+from support.families import DECODER
+from support.oracle import layer, our_ops, randn, relative_error
 from torch import nn
 
 import warpgemm as wg
@@ -121,6 +126,32 @@ def test_the_planner_and_convert_follow_the_profile():
         assert bool(our_ops(lambda x=x: converted(x))) == is_ours
         assert wg.explain(x, converted.weight, activation="gelu").kernel
     assert "products of 17 to 64, 257 to 1024, 1025 to 4096, over 4096 rows are PyTorch's" in wg.report(converted)
+
+
+def loss_and_gradients(model, tokens):
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = model(tokens, labels=tokens).loss
+    gradients = torch.autograd.grad(loss, [one for one in model.parameters() if one.requires_grad])
+    return loss, torch.cat([one.flatten() for one in gradients])
+
+
+@pytest.mark.gpu
+@pytest.mark.ampere
+@pytest.mark.parametrize("mode", [nullcontext, wg.batch_invariant])
+@pytest.mark.parametrize("family", ["dense", "adapted", "experts"])
+def test_a_model_trains_whichever_kinds_of_product_are_ours(family, mode):
+    config = hf.MixtralConfig(**DECODER, num_local_experts=2) if family == "experts" else hf.LlamaConfig(**DECODER)
+    model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).cuda()
+    if family == "adapted":
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    tokens = torch.randint(200, (3, 40), device="cuda")
+    expected = loss_and_gradients(model, tokens)
+    wg.convert(model, fuse_loss=True)
+    for kind, wins in itertools.product([None, *_C._PRODUCT_KINDS], (False, True)):
+        own_profile(**{one: [(one == kind) == wins] * BANDS for one in _C._PRODUCT_KINDS}).apply()
+        with mode():
+            for ours, theirs in zip(loss_and_gradients(model, tokens), expected, strict=True):
+                assert relative_error(ours, theirs.double()) < 0.03, (kind, wins)
 
 
 @pytest.mark.gpu

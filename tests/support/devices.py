@@ -1,8 +1,9 @@
-"""Which architecture's kernels run here."""
+"""Which kernels run here."""
 
 import torch
 
 from warpgemm import _C
+from warpgemm._runtime.profile import Profile
 
 
 def kernel_capability():
@@ -14,3 +15,8 @@ def kernel_capability():
     if any(one[0] == own[0] for one in built):
         return own
     return max((one for one in built if one < own), default=own)
+
+
+def prefer_our_products():
+    """They are tested on every GPU. tests/routes has the other route, and the defaults."""
+    Profile.winning_everywhere(_C._describe_gpu(0)[0], _C._rates()).apply()

@@ -26,6 +26,7 @@ from transformers import MixtralConfig, MixtralForCausalLM
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import warpgemm as wg
+from support.devices import prefer_our_products
 from support.families import DECODER, build, forward
 from support.oracle import gpu_kernels, our_ops, profiled, vendor_products
 from support.packed import packed_block
@@ -260,6 +261,7 @@ if __name__ == "__main__":
     device, backend, folder = sys.argv[1:]
     if device == "cuda":
         torch.cuda.set_device(0)
+        prefer_our_products()
     dist.init_process_group(backend, timeout=timedelta(seconds=60))
     mesh, verdicts = init_device_mesh(device, (dist.get_world_size(),)), {}
     for name, case in CASES.items():

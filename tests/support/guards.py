@@ -6,12 +6,15 @@ from types import SimpleNamespace
 
 import torch
 
+from support.devices import prefer_our_products
+
 LIBRARY = str(Path(__file__).parents[2] / "build" / "tests" / "guarded_allocator")
 
 
 def install():
     allocator = torch.cuda.memory.CUDAPluggableAllocator(LIBRARY, "guarded_allocate", "guarded_free")
     torch.cuda.memory.change_current_allocator(allocator)
+    prefer_our_products()
 
 
 def take_damage():

@@ -79,10 +79,15 @@ def _(
     ]
 
 
-def _empty_gradients(
-    incoming: Tensor, products: list[Tensor], tensors: list[Tensor], program: str, dtype: torch.dtype, wanted: list[int]
-) -> list[Tensor]:
-    steps, shape, op = parse(program), list(incoming.shape), "_formula_backward"
+def _check_backward(
+    incoming: Tensor,
+    products: list[Tensor],
+    tensors: list[Tensor],
+    steps: Program,
+    dtype: torch.dtype,
+    wanted: list[int],
+) -> None:
+    shape, op = list(incoming.shape), "_formula_backward"
     is_complete = len(tensors) == steps.tensors and len(products) in (steps.products, steps.products * _saves(steps))
     if not (
         is_complete and shape and all(0 <= one < steps.incoming and steps.gradients[one] is not None for one in wanted)
@@ -92,6 +97,13 @@ def _empty_gradients(
         raise ValueError(f"warpgemm.{op}: wanted repeats an input, or a product's shape is not incoming's")
     check_tensors(op, shape, incoming, tensors)
     check_prepared(op, dtype, incoming, products, [incoming, *tensors])
+
+
+def _empty_gradients(
+    incoming: Tensor, products: list[Tensor], tensors: list[Tensor], program: str, dtype: torch.dtype, wanted: list[int]
+) -> list[Tensor]:
+    steps, shape = parse(program), list(incoming.shape)
+    _check_backward(incoming, products, tensors, steps, dtype, wanted)
 
     def empty(number: int) -> Tensor:
         if number < steps.products:
@@ -109,11 +121,12 @@ def formula_backward_op(
     incoming: Tensor, products: list[Tensor], tensors: list[Tensor], program: str, dtype: torch.dtype, wanted: list[int]
 ) -> list[Tensor]:
     """The gradients of the products and tensors with those numbers. `products` is empty if none is saved."""
-    steps, results = parse(program), _empty_gradients(incoming, products, tensors, program, dtype, wanted)
+    steps = parse(program)
     if incoming.is_cuda and wanted:
-        del results
+        _check_backward(incoming, products, tensors, steps, dtype, wanted)
         form = form_of(program, dtype, tensors, incoming.dtype != dtype)
         return kernels.backward(form, products, [*tensors, incoming], tuple(wanted))
+    results = _empty_gradients(incoming, products, tensors, program, dtype, wanted)
     given = [one.float() for one in (*(products or [incoming] * steps.products), *tensors, incoming)]
     values = steps.evaluate(given, _gradient_values(steps, wanted))
     return [to.copy_(one.expand_as(incoming).sum_to_size(to.shape)) for to, one in zip(results, values, strict=True)]

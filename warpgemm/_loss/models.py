@@ -72,10 +72,11 @@ def deferring_logits(forward: Callable[..., Any]) -> Run:
         if labels is None or layer_obstacle(layer := model.get_output_embeddings()):
             return forward(model, *args, **kwargs)
         calls: list[OutputLayerCall] = []
+        its_own = type(layer).forward  # a replacement that holds it counts as a wrapper, as batch_invariant() requires
 
         def defer(input: Tensor) -> Any:
             if has_subclass(input) or input.is_meta or input.is_nested:
-                return type(layer).forward(layer, input)
+                return its_own(layer, input)
             calls.append(call := OutputLayerCall())
             return call.logits(input, layer.weight, layer.bias)
 

@@ -180,6 +180,7 @@ class SortedHead {
                           .row_limit = elements<int>(row_limit),
                           .k_limit = elements<int>(k_limit)};
     plan::Request request = head_.request;
+    request.op_class = OpClass::TensorOp;  // has_own_products has decided for every product of the loss
     request.batch_invariant = request.batch_invariant && !k_limit.defined();
     const auto summary = plan::EpilogueSummary::of(epilogue, problem.output_extent(), problem.a.type);
     const plan::Launches launches = gpu_.plan(problem, summary, request, /*has_alternative=*/false);
