@@ -11,13 +11,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import formulas
-from torch import nn
+from torch import fx, nn
+from torch._subclasses import FakeTensor, FakeTensorMode
 
 import warpgemm as wg
 from buildsupport import toolkit
 from warpgemm._epilogue import compiler, kernels, source
 from warpgemm._epilogue.program import FUNCTIONS, parse
 from warpgemm._epilogue.source import Slot, Span
+from warpgemm._epilogue.tails import fuse_tails
 from warpgemm._epilogue.tracing import trace
 
 
@@ -81,6 +83,11 @@ def many_steps(y):
     return y
 
 
+def clear_first_rows(y):
+    y[:8] = 0
+    return y
+
+
 CAPTURED = torch.ones(())
 
 
@@ -93,6 +100,8 @@ CAPTURED = torch.ones(())
         (lambda y: y @ y, "uses mm, which is not element-wise"),
         (lambda y: y.cumsum(1), "uses cumsum"),
         (lambda y, scale: y * scale[:, None], "uses (slice|unsqueeze)"),
+        (lambda y: y[..., :8], "uses slice, which is not element-wise"),
+        (clear_first_rows, "uses slice, which is not element-wise"),
         (lambda y: F.layer_norm(y, (4,)), "uses layer_norm"),
         (lambda y: F.dropout(y, 0.5), "uses bernoulli"),
         (lambda y: y + torch.rand_like(y), "uses rand_like"),
@@ -152,6 +161,35 @@ def test_the_users_names_and_numbers_reach_the_source_only_as_data():
     text = wg.epilogue(fn).explain(x, x, x[0]).source
     assert not re.search("exit|sly", text)
     assert all(part in text for part in ("5.000000000e-01F", "INFINITY", "NAN", "{Span::Column, false}"))
+
+
+def test_a_captured_number_need_not_be_set_when_the_function_is_decorated(monkeypatch):
+    x, cap = torch.ones(2, 2, dtype=torch.half), None
+    late = wg.epilogue(lambda y: (y if cap is None else y.clamp(max=cap)) * factor + SHIFT)  # noqa: F821
+    compiled = torch.compile(late, backend="eager", fullgraph=True)
+    for numbers in [(None, 3.0, 4.0), (1.5, 3.0, 4.0), (1.5, 5.0, 4.0), (1.5, 5.0, 6.0), (None, 5.0, 6.0)]:
+        cap, factor, shift = numbers
+        monkeypatch.setitem(globals(), "SHIFT", shift)
+        constants = re.findall(r"= (\S+)F;", late.explain(x, x).source)
+        assert list(map(float, constants)) == [number for number in numbers if number is not None]
+        assert compiled(x, x).unique().item() == (cap or 2) * factor + shift
+
+
+@pytest.mark.parametrize(("method", "device", "trains"), [("cpu", "cpu", True), ("detach", "cuda:0", False)])
+def test_the_backend_fuses_no_step_that_leaves_the_gpu_or_autograd(method, device, trains):
+    graph = fx.Graph()
+    x = graph.placeholder("x")
+    layer = graph.call_function(torch.ops.warpgemm.linear.default, (x, x, None, None), {"activation": None})
+    step = graph.call_function(F.mish, (layer,))
+    graph.output(last := graph.call_method(method, (step,)))
+    mode, meta = FakeTensorMode(), torch.empty(8, 8, dtype=torch.half, device="meta")
+    for node in (x, layer, step):
+        node.meta["example_value"] = FakeTensor(mode, meta, torch.device("cuda:0")).requires_grad_()
+    last.meta["example_value"] = FakeTensor(mode, meta, torch.device(device)).requires_grad_(trains)
+    layer.meta["is_mlp"] = True
+    fuse_tails(graph)
+    assert list(graph.nodes)[-2] is last
+    assert last.args[0].args[0].target is torch.ops.warpgemm._formula.default
 
 
 def every_step():

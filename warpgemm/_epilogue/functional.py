@@ -1,6 +1,7 @@
 """`epilogue`: a product with the user's own element-wise function, in one kernel."""
 
 import contextlib
+import dis
 import functools
 import inspect
 import types
@@ -15,7 +16,6 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from warpgemm import _C
 from warpgemm._epilogue import kernels, ops, tracing
 from warpgemm._epilogue.checks import HALVES, check_operands, check_tensors
-from warpgemm._epilogue.kernels import Form
 from warpgemm._epilogue.program import MOST_TENSORS, UnsupportedError
 from warpgemm._linear.functional import has_subclass, linear
 from warpgemm._runtime import modes, native
@@ -33,28 +33,33 @@ class Epilogue(Protocol):
 
 
 def _captured(fn: Function) -> list[Callable[[], Any]]:
-    """A reader for each number of its closure, and each that it names in its module. Dynamo can follow these."""
+    """A reader for each variable of its closure or its module that holds a number, or as yet nothing.
+
+    Dynamo can follow these.
+    """
     if not isinstance(fn, types.FunctionType):
         return []
 
     def read_cell() -> object:  # whose code is given each cell in the place of its own
-        return fn
+        try:
+            return fn
+        except NameError:  # the cell is still empty
+            return None
 
     def read_global(name: str) -> object:
         return variables.get(name)
 
     variables = fn.__globals__
+    names = dict.fromkeys(one.argval for one in dis.get_instructions(fn) if one.opname == "LOAD_GLOBAL")
     readers: list[Callable[[], Any]] = [
         *(types.FunctionType(read_cell.__code__, globals(), closure=(cell,)) for cell in fn.__closure__ or ()),
-        *(functools.partial(read_global, name) for name in fn.__code__.co_names),
+        *(functools.partial(read_global, name) for name in names),
     ]
+    return [read for read in readers if isinstance(read(), (int, float, types.NoneType))]
 
-    def gives_number(reader: Callable[[], Any]) -> bool:
-        with contextlib.suppress(NameError):  # the cell is still empty
-            return isinstance(reader(), (int, float))
-        return False
 
-    return list(filter(gives_number, readers))
+def _number_in(value: object) -> float | None:
+    return guard_scalar(value) if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) else None
 
 
 def _why_uncompiled(x: Tensor, weights: Sequence[Tensor], tensors: Sequence[Tensor]) -> str | None:
@@ -101,7 +106,7 @@ def _prepared(
     return x, weights, tensors, any(one.dtype != dtype and one.dim() > 0 for one in tensors)
 
 
-def _check_at_once(fn: Function, products: int, program_for: Callable[..., str]) -> None:
+def _check_at_once(fn: Function, products: int, program_for: Callable[[tuple[bool, ...]], object]) -> None:
     """It takes the tensors to be floats. If that is wrong, or anything else is, the first call will say so."""
     try:
         parameters = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn).parameters.values()
@@ -146,7 +151,7 @@ def epilogue(fn: Function | None = None, *, products: int = 1) -> Epilogue | Cal
     programs: dict[object, tuple[str, bool]] = {}
 
     @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-    def traced(are_masks: tuple[bool, ...], numbers: tuple[float, ...]) -> tuple[str, bool]:
+    def traced(are_masks: tuple[bool, ...], numbers: tuple[float | None, ...]) -> tuple[str, bool]:
         if (known := programs.get(key := (are_masks, numbers))) is None:
             text = tracing.trace(fn, products, are_masks).text()
             known = programs[key] = text, ops.backward_needs_products(text)
@@ -154,7 +159,7 @@ def epilogue(fn: Function | None = None, *, products: int = 1) -> Epilogue | Cal
 
     def program_for(are_masks: tuple[bool, ...]) -> tuple[str, bool]:
         """Its text, and whether backward needs the products. It is traced again if a captured number has changed."""
-        known: tuple[str, bool] = traced(are_masks, tuple([guard_scalar(read()) for read in readers]))
+        known: tuple[str, bool] = traced(are_masks, tuple([_number_in(read()) for read in readers]))
         return known
 
     def divided(x: Tensor, operands: tuple[Tensor, ...]) -> tuple[Sequence[Tensor], Sequence[Tensor], tuple[str, bool]]:
@@ -189,15 +194,15 @@ def epilogue(fn: Function | None = None, *, products: int = 1) -> Epilogue | Cal
         """Says which kernel a call with these arguments runs, and why. It compiles nothing."""
         weights, tensors, (text, saves) = divided(x, operands)
         if reason := _why_uncompiled(x, weights, tensors):
-            slots = kernels.form_of(text, dtype := product_dtype(x), tensors, False).slots
-            shown = kernels.forward_functor(Form(text, dtype, slots, False)) if dtype in HALVES else None
+            form = kernels.form_of(text, product_dtype(x), tensors, False)
+            shown = kernels.forward_functor(form) if form.dtype in HALVES else None
             return _C._with_source(None, f"the function runs as it is written, after the product: {reason}", shown)
         x, weights, tensors, is_wide = _prepared(name, x, weights, tensors)
         form, saves = kernels.form_of(text, x.dtype, tensors, is_wide), saves and trains(x, *weights, *tensors)
         plan = kernels.forward_kernels(form).explain(x, weights, tensors, saves, *native.mode_codes())
         return _C._with_source(plan, plan.reason, kernels.forward_functor(form))
 
-    _check_at_once(fn, products, program_for)  # type: ignore[arg-type]
+    _check_at_once(fn, products, program_for)
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):  # so that it pickles by the function's name
         setattr(call, attribute, getattr(fn, attribute, getattr(call, attribute)))
     call.explain = explain  # type: ignore[attr-defined]

@@ -67,6 +67,10 @@ def _fuse(layer: fx.Node, tail: list[fx.Node], dtype: torch.dtype) -> bool:
     )
     if not is_readable or result is None or result.dtype not in (dtype, torch.float32) or not result.is_contiguous():
         return False
+    # The trace shows neither a move to another device, nor that the result has left autograd.
+    trains = any(node.meta["example_value"].requires_grad for node in (layer, *tail))
+    if result.device != example(layer).device or result.requires_grad != trains:
+        return False
     with contextlib.suppress(ValueError, RuntimeError, IndexError):  # a step is not element-wise, or there are too many
         check_tensors("epilogue", result.shape, result, values)
         text = tracing.trace(function, 1, [one.dtype == torch.bool for one in values]).text()

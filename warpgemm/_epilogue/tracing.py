@@ -53,6 +53,10 @@ class _Watch(TorchFunctionMode):
             )
         if name in _READS_VALUES:
             raise UnsupportedError(f"calls {name} on a tensor, whose values only the GPU knows; use torch.where")
+        if name in ("__getitem__", "__setitem__"):  # PyTorch records no slice that reaches past the example's end
+            indices = args[1] if isinstance(args[1], tuple) else args[1:2]
+            if any(isinstance(index, slice) and index.stop is not None for index in indices):
+                raise UnsupportedError("uses slice, which is not element-wise")
         return func(*args, **kwargs or {})
 
 
