@@ -1,1 +1,1 @@
-"""`python -m warpgemm`: the demo, and the information for a bug report."""
+"""`python -m warpgemm`: the demo, `info` and `tune`, with the timing that the benchmarks also use."""

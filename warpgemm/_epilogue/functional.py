@@ -15,10 +15,11 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from warpgemm import _C
 from warpgemm._epilogue import kernels, ops, tracing
+from warpgemm._epilogue.autograd import EagerFormula
 from warpgemm._epilogue.checks import HALVES, check_operands, check_tensors
 from warpgemm._epilogue.program import MOST_TENSORS, UnsupportedError
 from warpgemm._linear.functional import has_subclass, linear
-from warpgemm._runtime import modes, native
+from warpgemm._runtime import native
 from warpgemm._runtime.native import Plan
 from warpgemm._runtime.parity import product_dtype
 
@@ -153,8 +154,8 @@ def epilogue(fn: Function | None = None, *, products: int = 1) -> Epilogue | Cal
     @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
     def traced(are_masks: tuple[bool, ...], numbers: tuple[float | None, ...]) -> tuple[str, bool]:
         if (known := programs.get(key := (are_masks, numbers))) is None:
-            text = tracing.trace(fn, products, are_masks).text()
-            known = programs[key] = text, ops.backward_needs_products(text)
+            program = tracing.trace(fn, products, are_masks)
+            known = programs[key] = program.text(), program.backward_needs_products
         return known
 
     def program_for(are_masks: tuple[bool, ...]) -> tuple[str, bool]:
@@ -183,11 +184,11 @@ def epilogue(fn: Function | None = None, *, products: int = 1) -> Epilogue | Cal
         x, weights, tensors, is_wide = _prepared(name, x, weights, tensors)
         is_trained = trains(x, *weights, *tensors)
         if ops.needs_dispatcher(x, *operands):
-            codes = modes.keywords.get("arch", -1), modes.is_batch_invariant()
+            codes = ops.mode_codes()
             return cast(Tensor, ops.formula_op(x, weights, tensors, text, is_wide, saves and is_trained, *codes)[0])
         form, codes = kernels.form_of(text, x.dtype, tensors, is_wide), native.mode_codes()
         if is_trained:
-            return cast(Tensor, ops.EagerFormula.apply((form, products, codes), x, *weights, *tensors))  # type: ignore[no-untyped-call]
+            return cast(Tensor, EagerFormula.apply((form, products, codes), x, *weights, *tensors))  # type: ignore[no-untyped-call]
         return kernels.forward(form, x, weights, tensors, False, *codes)[0]
 
     def explain(x: Tensor, /, *operands: Tensor) -> Plan:

@@ -100,7 +100,7 @@ def _step(name: str) -> Callable[..., Operand]:
     return lambda s, *operands: getattr(s, name)(*operands)
 
 
-# By the op's name, without a last underscore. Each takes the Steps, and then the op's own arguments.
+# By the op's name, without a trailing underscore. Each takes the Steps, and then the op's own arguments.
 LOWERINGS: dict[str, Callable[..., Any]] = {
     **{name: _step(name) for name in FUNCTIONS},
     "add": lambda s, a, b, alpha=1: s.add(a, _times(s, b, alpha)),

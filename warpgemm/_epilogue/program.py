@@ -81,6 +81,16 @@ class Program:
                 needed.update(step[1])
         return sorted(needed)
 
+    def gradient_values(self, inputs: Sequence[int] | None = None) -> list[int]:
+        """Of those of the products and tensors that have a gradient; by default, of all."""
+        gradients = self.gradients if inputs is None else [self.gradients[one] for one in inputs]
+        return [value for value in gradients if value is not None]
+
+    @functools.cached_property
+    def backward_needs_products(self) -> bool:
+        """A formula that is linear in them does not."""
+        return any(value < self.products for value in self.needed_for(self.gradient_values()))
+
     def length(self, values: Sequence[int]) -> int:
         """The number of functions that those values take."""
         return sum(one > self.incoming and not isinstance(self.step_of(one), float) for one in self.needed_for(values))
@@ -111,23 +121,21 @@ def _is_sound(program: Program) -> bool:
     def is_step(step: Step, end: int) -> bool:
         return isinstance(step, float) or (len(step[1]) == FUNCTIONS[step[0]][0] and are_values(step[1], end))
 
-    gradients = [value for value in program.gradients if value is not None]
     return (
         are_values([program.products - 1], 2)
         and are_values([program.tensors], MOST_TENSORS + 1)
         and len(program.gradients) == program.incoming
         and all(is_step(step, end) for end, step in enumerate(program.steps, program.incoming + 1))
-        and are_values([program.result, *gradients], program.incoming + 1 + len(program.steps))
+        and are_values([program.result, *program.gradient_values()], program.incoming + 1 + len(program.steps))
         and program.incoming not in program.needed_for([program.result])
     )
 
 
 def check_length(program: Program, name: str) -> None:
     """Raises if it is too long to compile in seconds."""
-    derivatives = [value for value in program.gradients if value is not None]
     for what, values, most in (
         ("has", [program.result], MOST_STEPS),
-        ("has derivatives of", derivatives, 8 * MOST_STEPS),
+        ("has derivatives of", program.gradient_values(), 8 * MOST_STEPS),
     ):
         if (length := program.length(values)) > most:
             raise UnsupportedError(f"warpgemm.epilogue: {name} {what} {length} steps, but the limit is {most}")

@@ -10,7 +10,7 @@ import torch
 
 from warpgemm._epilogue.program import Program
 
-PASS = -1  # in the place of a number of kernel/formula_kernels.cuh
+PASS = -1  # the element-wise pass, in the place of a kernel's number in kernel/formula_kernels.cuh
 
 
 class Span(enum.IntEnum):

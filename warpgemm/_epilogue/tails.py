@@ -13,8 +13,8 @@ from warpgemm._convert.fusion.patterns import has_no_effect, nodes_between
 from warpgemm._epilogue import ops, tracing
 from warpgemm._epilogue.checks import HALVES, check_tensors
 from warpgemm._epilogue.lowering import LOWERINGS
+from warpgemm._epilogue.program import Program
 from warpgemm._linear.functional import activate
-from warpgemm._runtime import modes
 
 _LINEAR = torch.ops.warpgemm.linear.default
 
@@ -73,16 +73,16 @@ def _fuse(layer: fx.Node, tail: list[fx.Node], dtype: torch.dtype) -> bool:
         return False
     with contextlib.suppress(ValueError, RuntimeError, IndexError):  # a step is not element-wise, or there are too many
         check_tensors("epilogue", result.shape, result, values)
-        text = tracing.trace(function, 1, [one.dtype == torch.bool for one in values]).text()
-        _replace(layer, tail, others, dtype, text)
+        program = tracing.trace(function, 1, [one.dtype == torch.bool for one in values])
+        _replace(layer, tail, others, dtype, program)
         return True
     return False
 
 
-def _replace(layer: fx.Node, tail: list[fx.Node], others: list[fx.Node], dtype: torch.dtype, text: str) -> None:
+def _replace(layer: fx.Node, tail: list[fx.Node], others: list[fx.Node], dtype: torch.dtype, program: Program) -> None:
     graph, last = layer.graph, tail[-1]
-    saves = example(last).requires_grad and ops.backward_needs_products(text)
-    settings = text, example(last).dtype != dtype, saves, modes.keywords.get("arch", -1), modes.is_batch_invariant()
+    saves = example(last).requires_grad and program.backward_needs_products
+    settings = program.text(), example(last).dtype != dtype, saves, *ops.mode_codes()
     with graph.inserting_before(last):
         x, weight = (graph.call_method("to", (one, dtype)) for one in layer.args[:2])  # as autocast would
         tensors = [one if example(one) is not None else graph.call_method("to", (one, dtype)) for one in others]

@@ -86,9 +86,8 @@ def has_adapters(layer: nn.Module) -> bool:
 
 
 def _is_plain_lora(wrapper: Any) -> bool:  # noqa: ANN401
-    if not hasattr(wrapper, "lora_variant") or (
-        wrapper.disable_adapters and wrapper.merged
-    ):  # an old peft; about to unmerge
+    # An old peft has no variants. A merged layer whose adapters are disabled unmerges them at its next call.
+    if not hasattr(wrapper, "lora_variant") or (wrapper.disable_adapters and wrapper.merged):
         return False
     dtype = wrapper.base_layer.weight.dtype
     for name in adapter_names(wrapper):

@@ -13,7 +13,7 @@ from warpgemm._runtime import (
     native,  # noqa: F401 - it registers the ops
 )
 
-# Files hold a scheme as its place here.
+# Files hold a scheme as its index here.
 SCHEMES = ("sparse", "int8_weight", "int4_weight", "int8", "fp8", "fp8_block", "int8_grouped_weight")
 FORMAT_VERSION = 2  # the latest
 
@@ -50,7 +50,7 @@ def check_dtype(dtype: object, function: str) -> None:
 
 
 def first_true(mask: Tensor) -> list[int] | None:
-    """Its place. A tensor on the meta device has none."""
+    """The index of the first true element, if any. A tensor on the meta device has none."""
     if mask.is_meta or not mask.any():
         return None
     return [int(index) for index in torch.unravel_index(mask.flatten().byte().argmax(), mask.shape)]
