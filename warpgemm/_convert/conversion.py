@@ -125,7 +125,7 @@ def _language_models(model: nn.Module, fuse_loss: bool) -> list[nn.Module]:
 
 
 def _why_nothing_changes(model: nn.Module, layers: list[nn.Module], force: bool) -> str | None:
-    """If converting these layers will change nothing: why, and what would. A model that is converted has been told."""
+    """If converting these layers will change nothing: why, and what would. It is said once, not at each call."""
     ours = [module for module in model.modules() if isinstance(module, (Linear, FusedLinear, PackedLinear))]
     if not layers:
         return None if ours else "the model has no plain nn.Linear or Conv1D that the filter accepts"

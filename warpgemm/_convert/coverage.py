@@ -18,6 +18,7 @@ from warpgemm._packed.modules import PackedLinear
 # ruff: noqa: ANN401 - modules of other libraries
 
 NOT_CHOSEN = "convert has not been called on it, or the filter refused it"
+OWN_FORWARD = "it has a forward of its own, which does not call ours"
 
 
 def is_linear_layer(module: nn.Module) -> bool:
@@ -44,7 +45,7 @@ def layer_fault(layer: Any) -> str | None:
             return NOT_CHOSEN
         return f"{type(layer).__name__} is a subclass of nn.Linear, and keeps its own behaviour"
     if not calls_its_classes_forward(layer):
-        return "it has a forward of its own, which does not call ours"
+        return OWN_FORWARD
     weight = layer._parameters.get("weight")  # reading a parametrized one would compute it
     if weight is not None and not is_distributed(weight) and (has_subclass(weight) or weight.layout != torch.strided):
         return "its weight is a sparse tensor or a tensor subclass, which F.linear multiplies"

@@ -27,7 +27,7 @@ class Packing:
 
     @classmethod
     def asked_by(cls, quantize: object, sparse: object, group_size: object, function: str) -> "Packing | None":
-        """From the arguments of `convert`."""
+        """From the arguments of `convert` or `from_pretrained`, whose name is `function`."""
         if not isinstance(sparse, bool):
             raise TypeError(f"warpgemm.{function}: sparse must be True or False, not {sparse!r}")
         if quantize is None:
@@ -56,6 +56,13 @@ class Packing:
         return quantization.stacked([self.pack(weight) for weight in weights])
 
 
+def adapter_modules(wrapper: nn.Module) -> Iterator[nn.Module]:
+    """The modules of its adapters, if it is one of peft's wrappers."""
+    for name in getattr(wrapper, "adapter_layer_names", ()):
+        if isinstance(adapter := getattr(wrapper, name, None), nn.Module):
+            yield from adapter.modules()
+
+
 def reasons_to_stay_dense(model: nn.Module) -> dict[nn.Module, str]:
     """For the modules whose weight packing would untie, or take away from its training."""
     owners = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
@@ -63,9 +70,7 @@ def reasons_to_stay_dense(model: nn.Module) -> dict[nn.Module, str]:
     for module in model.modules():
         if any(owners[parameter] > 1 for name, parameter in module.named_parameters(recurse=False) if name == "weight"):
             reasons[module] = "its weight is tied to another module's"
-        for name in getattr(module, "adapter_layer_names", ()):  # peft's
-            if isinstance(adapter := getattr(module, name, None), nn.Module):
-                reasons.update(dict.fromkeys(adapter.modules(), "it is part of an adapter"))
+        reasons.update(dict.fromkeys(adapter_modules(module), "it is part of an adapter"))
     return reasons
 
 
@@ -106,7 +111,7 @@ def packed_weights(model: nn.Module, layers: Iterable[nn.Module], packing: Packi
 
 @torch.inference_mode(False)
 def pack(layer: Any, weight: PackedWeight, is_in_16_bit_model: bool, asked: Packing | None) -> None:  # noqa: ANN401
-    """The layer keeps its bias and hooks."""
+    """Turns a dense layer into a sparse or quantized one that holds `weight`. It keeps its bias and hooks."""
     kind = original_class(layer) if vars(layer).pop("_only_where_level", None) is None else nn.Linear
     trains = layer._parameters.pop("weight").requires_grad
     set_class(layer, SparseLinear if weight._scheme == "sparse" else QuantizedLinear)
@@ -138,9 +143,9 @@ def unpack(layer: Any) -> None:  # noqa: ANN401
     )
 
 
-def why_experts_stay_dense(module: nn.Module, scheme: object) -> str | None:
+def why_experts_stay_dense(module: nn.Module, scheme: str) -> str | None:
     """In a model whose layers get that scheme."""
-    if scheme in (None, "sparse"):
+    if scheme == "sparse":
         return "experts cannot be sparse"
     return None if experts.has_usual_form(module) else "only plain gated experts without biases are packed"
 

@@ -15,7 +15,7 @@ from warpgemm._convert.fusion import guards
 from warpgemm._convert.fusion.methods import Method, Program, unfused_calls, unfused_steps
 from warpgemm._convert.fusion.norms import may_be_norm
 from warpgemm._convert.fusion.programs import fused_methods
-from warpgemm._convert.packing import reasons_to_stay_dense, why_experts_stay_dense
+from warpgemm._convert.packing import adapter_modules, reasons_to_stay_dense, why_experts_stay_dense
 from warpgemm._convert.report_text import Line, table
 from warpgemm._convert.wrappers import autocasts_of, calls_its_classes_forward, execution_device
 from warpgemm._converted import experts_of, is_forced, methods_of
@@ -41,7 +41,7 @@ _LARGE_VOCABULARY = 4096  # from which the logits are a model's largest activati
 
 
 def _is_plain_when_gathered(layer: Any, _expected: None = None) -> bool:
-    """FSDP gives a layer its whole weight for the length of a call."""
+    """Stands in for `guards.is_fusable` under FSDP, which gives a layer its whole weight for the length of a call."""
     return is_plain(layer) or (
         is_layer(layer) and all(map(is_unhooked, layer.modules())) and _is_sharded(base_of(layer))
     )
@@ -72,7 +72,7 @@ def _running(module: nn.Module, method: Method, is_under_fsdp: bool, like: Any) 
     if getattr(method.original, method.name) is not method.function:
         return f"its class's {method.name} has changed since convert; convert again"
     if method.name == "forward" and not calls_its_classes_forward(module):
-        return "it has a forward of its own, which does not call ours"
+        return coverage.OWN_FORWARD
     if module in unfused_calls:
         return f"its latest call {unfused_calls[module]}"
     reasons = []
@@ -135,19 +135,12 @@ class _Survey:
 
     def __init__(self, model: nn.Module) -> None:
         self.lines: list[Line] = []
-        self.places: set[tuple[torch.device, torch.dtype | None]] = (
-            set()
-        )  # of the layers that we serve; None unless dense
+        # The devices and dtypes of the layers that we serve. The dtype is None for packed layers and for experts.
+        self.places: set[tuple[torch.device, torch.dtype | None]] = set()
         self._seen: set[nn.Module] = set()
         self._in_fusion: set[nn.Module] = set()  # that an outer module runs
         self._bypassed: dict[nn.Module, str] = {}
-        self._adapters = {
-            inner
-            for module in model.modules()
-            for name in getattr(module, "adapter_layer_names", ())  # peft's
-            if isinstance(adapter := getattr(module, name, None), nn.Module)
-            for inner in adapter.modules()
-        }
+        self._adapters = {inner for module in model.modules() for inner in adapter_modules(module)}
         self._first_parameter = next(model.parameters(), None)
         self._language_models = models.language_models(model)
         self._scheme = next((module._scheme for module in model.modules() if isinstance(module, PackedLinear)), None)
@@ -185,10 +178,8 @@ class _Survey:
         if module in self._seen:
             return
         self._seen.add(module)
-        device, precisions = (
-            execution_device(module) or device,
-            [(one.device, one.fast_dtype, one._enabled) for one in autocasts_of(module)],
-        )
+        device = execution_device(module) or device
+        precisions = [(one.device, one.fast_dtype, one._enabled) for one in autocasts_of(module)]
         if hasattr(module, "_get_fsdp_state"):
             is_under_fsdp, state = True, module._get_fsdp_state()
             if (dtype := state._mp_policy.param_dtype) is not None and dtype.itemsize == 2:
@@ -268,7 +259,7 @@ class _Survey:
         if module in experts.refused_calls:
             obstacle = "its latest call did not pass three plain matrices"
         if not calls_its_classes_forward(module):
-            obstacle = "it has a forward of its own, which does not call ours"
+            obstacle = coverage.OWN_FORWARD
         if reason := f"for now, since {obstacle}" if obstacle else _why_no_kernel(place, dtype):
             self.lines.append(Line(name, _LEFT, reason))
             return
@@ -296,7 +287,7 @@ class _Survey:
         elif obstacle:
             self.lines.append(Line(name, _LEFT, f"for now, since {obstacle}"))
         elif not calls_its_classes_forward(model):
-            self.lines.append(Line(name, _LEFT, "for now, since it has a forward of its own, which does not call ours"))
+            self.lines.append(Line(name, _LEFT, f"for now, since {coverage.OWN_FORWARD}"))
         elif model in models.unfused_losses:
             self.lines.append(Line(name, _LEFT, f"for now, since its latest call {models.unfused_losses[model]}"))
         else:
@@ -328,8 +319,8 @@ class _Survey:
     def _why_left(self, layer: Any, device: torch.device, dtype: torch.dtype) -> str | None:
         if fault := self._bypassed.get(layer) or coverage.layer_fault(layer):
             return fault
-        only_where_level = not is_forced(layer) if is_conv1d(layer) else getattr(layer, "_only_where_level", False)
-        if only_where_level and not modes.keywords and not is_at_parity(device, dtype, is_fused=False):
+        needs_parity = not is_forced(layer) if is_conv1d(layer) else getattr(layer, "_only_where_level", False)
+        if needs_parity and not modes.keywords and not is_at_parity(device, dtype, is_fused=False):
             if device.type == "cuda" and dtype.itemsize == 2 and (reason := _routes(device, dtype)[1]):
                 return f"it has nothing to fuse, and its product is PyTorch's: {reason}"
             remedy = "under autocast it is, and " if is_at_parity(device, torch.bfloat16, is_fused=False) else ""

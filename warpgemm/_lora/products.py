@@ -109,12 +109,8 @@ class _Block:
             products = _ops._qkv.default(x, *weights, *biases, narrow, b, *no_rotation, *self.modes)
             return products[:3], (narrow, None, None, None)
         if self.activation is None:
-            return self.multiply(x, weights[0], narrow, b, bias=biases[0], residual=residual)[:1], (
-                narrow,
-                None,
-                None,
-                None,
-            )
+            y = self.multiply(x, weights[0], narrow, b, bias=biases[0], residual=residual)[0]
+            return (y,), (narrow, None, None, None)
 
         if self.layers == 2:
             hidden, gate, up = _ops._gated_adapted.default(

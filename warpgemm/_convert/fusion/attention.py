@@ -96,10 +96,8 @@ def _follow(number: int, part: Node, norms: Mapping[Node, Norm], rotaries: Mappi
     while users := set(found.result.users):
         norm, rotary, user = norms.get(found.result), rotaries.get(found.result), min(users)
         if rotary and users <= rotary.nodes:
-            nodes, is_contiguous = (
-                found.nodes | rotary.nodes | rotary.tables,
-                found.is_contiguous or rotary.is_contiguous,
-            )
+            nodes = found.nodes | rotary.nodes | rotary.tables
+            is_contiguous = found.is_contiguous or rotary.is_contiguous
             return replace(found, rotary=rotary, nodes=nodes, result=rotary.result, is_contiguous=is_contiguous)
         if norm and users <= norm.nodes and not (found.norm or norm.formula.is_centered) and norm.weight:
             is_contiguous = found.is_transposed and norm.formula.columns is not None  # as F.rms_norm leaves it

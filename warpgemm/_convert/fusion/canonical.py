@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from warpgemm._convert.fusion.formulas import is_in_place, operation
 from warpgemm._convert.fusion.patterns import has_no_effect, nodes_between
-from warpgemm._linear.functional import has_subclass
+from warpgemm._layer.norms import is_ordinary
 from warpgemm._runtime import modes
 from warpgemm._runtime.parity import is_at_parity
 
@@ -20,10 +20,8 @@ from warpgemm._runtime.parity import is_at_parity
 
 def example(node: Any) -> Any:
     """The fake tensor that Dynamo traced with, if it is an ordinary one of real floats."""
-    value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
-    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested or has_subclass(value):
-        return None
-    return value if value.is_floating_point() else None
+    value: Any = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+    return value if is_ordinary(value) and value.is_floating_point() else None
 
 
 def _mark_reshaped(graph: fx.Graph) -> None:
@@ -31,9 +29,8 @@ def _mark_reshaped(graph: fx.Graph) -> None:
     reshaped = set()
     for node in graph.nodes:
         op = getattr(torch.ops.aten, f"{operation(node)}_", None) if is_in_place(node) else None
-        overloads = (
-            op.overloads() if isinstance(op, torch._ops.OpOverloadPacket) else ()
-        )  # `__eq__` is the module's own
+        # A name such as `__eq__` finds a method of the namespace object, and no op.
+        overloads = op.overloads() if isinstance(op, torch._ops.OpOverloadPacket) else ()
         if any(torch.Tag.inplace_view in getattr(op, name).tags for name in overloads):
             reshaped.add(id(example(node.args[0])))
     for node in graph.nodes:

@@ -71,7 +71,7 @@ def is_fusable(value: Any, expected: None) -> bool:
 
 
 class Guard(NamedTuple):
-    """Of one attribute. Its `owner` is the module if 0, else the attribute of that many guards from the start."""
+    """Of one attribute. Its owner is the module if `owner` is 0, and else the value of guard number `owner - 1`."""
 
     owner: int
     name: str

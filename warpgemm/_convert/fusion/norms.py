@@ -190,7 +190,7 @@ def _identify(recipe: Recipe, vectors: int) -> tuple[NormFormula, tuple[int, ...
 
 def norm_between(x: Node, result: Node, is_vector: Callable[[Node], bool]) -> Norm | None:
     """If `result` is a norm of `x`. Other nodes may use the values between them."""
-    nodes = ancestors([result], lambda node: node is x or is_vector(node), _MOST_NODES)
+    nodes = ancestors(result, lambda node: node is x or is_vector(node), _MOST_NODES)
     if not nodes or not all(map(_is_allowed, nodes)) or not any(map(is_root, nodes)):
         return None
     vectors = sorted({one for node in nodes for one in node.all_input_nodes} - {x, *nodes})

@@ -84,7 +84,7 @@ class _ModuleRewriter(Rewriter):
         if not layers or not all(isinstance(layer, fx.Node) for layer in layers):
             return None
         reader: Any = layers[0]
-        for lookup in ancestors([reader], lambda node: node < min(norm.nodes), most=len(reader.graph.nodes)) or ():
+        for lookup in ancestors(reader, lambda node: node < min(norm.nodes), most=len(reader.graph.nodes)) or ():
             if lookup > min(norm.nodes):  # which changes nothing, and so can move up
                 min(norm.nodes).prepend(lookup)
         return reader  # type: ignore[no-any-return]

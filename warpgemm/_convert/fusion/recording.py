@@ -23,9 +23,8 @@ from warpgemm._lora.layers import adapted_layers
 
 Target = Callable[..., Any] | str  # a function, or the name of a method
 
-OTHER_KEYWORDS = (
-    "_warpgemm_other_keywords"  # the one key of a traced method's `**kwargs`, whose value stands for them all
-)
+# The one key of a traced method's `**kwargs`, whose value stands for them all.
+OTHER_KEYWORDS = "_warpgemm_other_keywords"
 
 
 class AssumptionError(Exception):
@@ -38,7 +37,7 @@ def expect(value: object, expected: object) -> None:
         raise AssumptionError
 
 
-def is_tensor(value: object) -> bool:
+def _is_tensor(value: object) -> bool:
     """`isinstance` in a graph."""
     return isinstance(value, Tensor)
 
@@ -201,7 +200,7 @@ class Recording:
 
     def assume_tensor(self, argument: Value) -> None:
         """Adds the check that it is one."""
-        self.assume(is_tensor, argument, (True,))
+        self.assume(_is_tensor, argument, (True,))
 
     def assume(self, function: Callable[..., Any], value: Value, outcomes: Sequence[Any], *args: Any) -> Any:
         """Takes `function(value, *args)` to be one of `outcomes`, and adds the check of that.

@@ -86,7 +86,7 @@ def _pairs_are_adjacent(x: Node, nodes: Sequence[Node], columns: int) -> bool | 
 
 
 def _turn(x: Node, turned: Node) -> tuple[RotaryFormula, list[Node]] | None:
-    nodes = ancestors([turned], lambda node: node is x, _MOST_NODES)
+    nodes = ancestors(turned, lambda node: node is x, _MOST_NODES)
     if turned is x or not nodes or not all(map(_only_moves, nodes)):
         return None
     numbers: set[int] = set()

@@ -49,9 +49,9 @@ def compile_graph(graph: fx.Graph) -> fx.GraphModule:
     return fx.GraphModule(nn.Module(), graph)
 
 
-def ancestors(ends: Collection[Node], stops: Callable[[Node], bool], most: int) -> list[Node] | None:
-    """`ends` and all that they are computed from, short of the nodes that `stops`, in order; None if too many."""
-    found = list(ends)
+def ancestors(end: Node, stops: Callable[[Node], bool], most: int) -> list[Node] | None:
+    """`end` and all that it is computed from, short of the nodes that `stops`, in order; None if too many."""
+    found = [end]
     for node in found:  # grows as it goes
         found += [one for one in node.all_input_nodes if one not in found and not stops(one)]
         if len(found) > most:

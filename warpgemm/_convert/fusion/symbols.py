@@ -184,7 +184,7 @@ class _Entry(Value):
 
 
 class Attribute(_Symbol):
-    """The module, or an object that is reached from it. Its own fields are mangled, so as to hide none of those."""
+    """The module, or an object that is reached from it. Its fields are mangled, to shadow none of that object's."""
 
     def __init__(self, trace: "Trace", path: "Path") -> None:
         self.__trace, self.__path = trace, path

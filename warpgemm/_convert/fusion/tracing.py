@@ -27,7 +27,6 @@ from warpgemm._convert.fusion.recording import (
     call_layer,
     call_module,
     call_unknown,
-    is_tensor,
     values_in,
 )
 from warpgemm._convert.fusion.scans import codes_of, stored_names
@@ -105,7 +104,7 @@ class Trace:
         others = {OTHER_KEYWORDS: recording.argument("others")} if signature.passes_on_keywords else {}
         for number, default in enumerate(() if any_arguments else signature.defaults):
             if default is REQUIRED:
-                recording.assume(is_tensor, inputs[number], (True,))
+                recording.assume_tensor(inputs[number])
             else:
                 recording.assume(_is_default, inputs[number], (True,), default)
                 inputs[number] = default
@@ -313,7 +312,9 @@ class Trace:
         is_given = isinstance(value, Value) and (value.has_layers_dtype or value.node.op == "placeholder")
         if not is_given or kind is not self._global(Tensor):
             raise UnfollowableError("asks for a value's class")
-        return value.has_layers_dtype or bool(self._recording.assume(is_tensor, value, (True,)))
+        if not value.has_layers_dtype:
+            self._recording.assume_tensor(value)
+        return True
 
     def _hasattr(self, owner: Any, name: str) -> bool:
         paths = [path for path, symbol in self._symbols.items() if symbol is owner and isinstance(symbol, Attribute)]
@@ -379,7 +380,7 @@ class Trace:
         def read(name: str) -> Any:
             if name in function.__globals__:
                 return self.read_global(function, name, is_global=True)
-            if name in ("isinstance", "len", "hasattr", "getattr"):
+            if name in ("isinstance", "len", "hasattr", "getattr"):  # the methods `_isinstance` and so on
                 return getattr(self, f"_{name}")
             if name in ("int", "float", "min", "max", "abs", "round"):
                 return functools.partial(self._recording.compute, getattr(builtins, name))
