@@ -19,9 +19,11 @@ NATIVE_TESTS := host own_activation own_epilogue $(if $(HAS_GPU),families guarde
 NATIVE_TESTS := $(addprefix build/tests/,$(NATIVE_TESTS))
 HEADERS := $(shell find csrc/include csrc/kernels -name '*.h' -o -name '*.cuh')
 SANITIZERS := memcheck racecheck synccheck initcheck
+GPU_CHECKS := check-tests $(SANITIZERS) check-stored check-ptx check-figures
 PACKAGE_CHECKS := check-wheel check-sdist check-git
 
-.PHONY: demo test wheel sanitize $(SANITIZERS) bench lint release-check $(PACKAGE_CHECKS) check-architectures toolkit build clean
+.PHONY: demo test wheel sanitize bench lint release-check $(GPU_CHECKS) $(PACKAGE_CHECKS) check-architectures
+.PHONY: gpu toolkit build clean
 .DELETE_ON_ERROR:
 
 # Without a GPU no product of ours could run, so none is compiled.
@@ -37,7 +39,7 @@ test: build $(NATIVE_TESTS)
 sanitize: $(SANITIZERS)
 memcheck racecheck synccheck: KERNELS = --kernel-name kns=warpgemm
 initcheck: CASES = -m "not stores_by_tma"
-$(SANITIZERS): build
+$(SANITIZERS): gpu build
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 PATH="$(TOOLKIT)/bin:$$PATH" compute-sanitizer --tool $@ --error-exitcode 1 \
 	  $(KERNELS) "$(PYTHON)" -m pytest tests/kernels/test_each_family.py $(CASES) $(ARGS)
 
@@ -97,18 +99,34 @@ build/ptx/%: tests/native/$$(firstword $$(subst _, ,$$*)).cu $(HEADERS) | toolki
 	"$(PTX_TOOLKIT)/bin/nvcc" -std=c++20 -O1 -Wno-deprecated-gpu-targets -gencode=arch=compute_$(NUMBER),code=compute_$(NUMBER) \
 	  -Icsrc -Icsrc/include -L"$(PTX_TOOLKIT)/lib" $< -o $@
 
-# Slow: each part compiles the whole library, in a folder of its own.
-release-check: $(PACKAGE_CHECKS) check-architectures
+# One part after another, since the figures need the GPU to themselves.
+release-check:
+	for part in $(GPU_CHECKS) $(PACKAGE_CHECKS) check-architectures; do $(MAKE) $$part || exit; done
 
+# Without this, a check would skip every test, and pass.
+gpu: $(ENVIRONMENT)
+	@"$(PYTHON)" -c 'import sys, torch; torch.cuda.is_available() or sys.exit("this check needs a GPU, and none was found")'
+
+check-tests: gpu build $(NATIVE_TESTS)
+	OMP_NUM_THREADS=1 "$(PYTHON)" -m pytest -m gpu --numprocesses=auto --maxprocesses=16 --dist=worksteal $(ARGS)
+
+check-stored: gpu build
+	"$(PYTHON)" -m pytest -m stored $(ARGS)
+
+check-ptx: gpu $(PTX_TESTS)
+	for program in $(PTX_TESTS); do $$program || exit; done
+
+check-figures: gpu build
+	"$(PYTHON)" -m benchmarks.published $(ARGS)
+
+# Each of the rest compiles the whole library, in a folder of its own, and needs no GPU.
 $(PACKAGE_CHECKS): check-%: $(ENVIRONMENT)
 	"$(PYTHON)" -m buildsupport.packages $*
 check-git: $(NATIVE_TESTS)
 
-# Its last step needs a GPU.
-check-architectures: toolkit $(PTX_TESTS)
+check-architectures: toolkit
 	TORCH_CUDA_ARCH_LIST="7.5 8.0 8.6 8.9 9.0 10.0 12.0+PTX" "$(PYTHON)" setup.py --quiet build_ext \
 	  --build-temp build/release/temp --build-lib build/release
-	for program in $(PTX_TESTS); do $$program || exit; done
 
 .venv/bin/pip:
 	python3 -m venv .venv

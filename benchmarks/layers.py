@@ -87,7 +87,7 @@ class LayerCase:
     has_loss: bool = False
     has_adapters: bool = False
     quantize: str | None = None  # then the dense peers get the dequantized weights
-    shows_aten_products: bool = False
+    shows_others: bool = True  # with a loss: Liger, and without adapters also our passes around PyTorch's products
     suite: str = "layers"
 
     def contenders(self) -> dict[str, Callable[[], Step]]:
@@ -107,7 +107,7 @@ class LayerCase:
             **self.compilers,
         }
         contenders: dict[str, Callable[[], Step]] = {name: partial(set_up, change) for name, change in changes.items()}
-        if self.shows_aten_products:
+        if self.shows_others and self.has_loss and not self.has_adapters:
             contenders[AROUND_ATEN] = lambda: wg.use_aten_products()(set_up(changes["warpgemm"]))
         if self.quantize:
             quantized = wg.convert(_sharing_weights(original), quantize=self.quantize)
@@ -116,7 +116,7 @@ class LayerCase:
                 "converted, dense": contenders["warpgemm"],
                 "warpgemm": partial(self.step, quantized, inputs),
             }
-        if self.has_loss and importlib.util.find_spec("liger_kernel"):
+        if self.shows_others and self.has_loss and importlib.util.find_spec("liger_kernel"):
             contenders["Liger"] = lambda: _with_liger(_sharing_weights(original), lambda one: self.step(one, inputs))
         return contenders
 
@@ -144,15 +144,15 @@ def cases() -> Iterator[LayerCase]:
     """It spends a quarter of an hour compiling."""
     whole = {WHOLE: _compiled_whole}
     both = {**whole, BY_LAYER: _compiled_by_layer}
-    for name in ("Llama-3.2-1B", "Qwen3-0.6B", "Llama-3-8B", "Gemma-3-1B"):
-        yield LayerCase("training step", name, models.training, both, has_loss=True, shows_aten_products=True)
+    for name in ("Llama-3.2-1B", "Qwen3-0.6B", "Llama-3-8B", *models.HELD_OUT):
+        yield LayerCase("training step", name, models.training, both, has_loss=True)
     yield LayerCase("LoRA step", "Llama-3.2-1B", _under_autocast, both, has_loss=True, has_adapters=True)
     yield LayerCase("prefill", "Llama-3.2-1B", _prefill, both)
     yield LayerCase("decode step", "Llama-3.2-1B", partial(models.decode, 1), whole)
-    yield LayerCase("decode step, 8B", "Llama-3-8B", partial(models.decode, 1))
+    yield LayerCase("decode step", "Llama-3-8B", partial(models.decode, 1))
     yield LayerCase("generate", "Llama-3.2-1B", _generate)
     yield LayerCase("int4 decode step", "Llama-3-8B", partial(models.decode, 1), quantize="int4_weight")
     yield LayerCase("int4 generate", "Llama-3.2-1B", _generate, quantize="int4_weight")
     for name in ("BERT-base", "ViT-B/16"):
-        yield LayerCase("encoder's training step", name, models.training, both)
-    yield LayerCase("training step with experts", "Qwen3-MoE, 4 layers", models.training, has_loss=True)
+        yield LayerCase("training step", name, models.training, both)
+    yield LayerCase("training step", "Qwen3-MoE, 4 layers", models.training, has_loss=True)

@@ -64,6 +64,15 @@ GEMMA3_1B: Inputs = LLAMA_1B | {
     "sliding_window": 512,
     "vocab_size": 262144,
 }
+QWEN25_SMALL: Inputs = LLAMA_1B | {
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "vocab_size": 151936,
+}
+SMOLLM2_LARGEST: Inputs = LLAMA_1B | {"num_hidden_layers": 24, "num_key_value_heads": 32, "vocab_size": 49152}
 PROMPT_TOKENS, CACHE_TOKENS = 128, 256
 
 
@@ -90,7 +99,10 @@ _BUILDERS: dict[str, Callable[[], tuple[nn.Module, Inputs]]] = {
     "Qwen3-0.6B": lambda: _decoder(transformers.Qwen3Config(**QWEN3_SMALLEST)),
     "Qwen3-MoE, 4 layers": lambda: _decoder(transformers.Qwen3MoeConfig(**QWEN3_MOE)),
     "Gemma-3-1B": lambda: _decoder(transformers.Gemma3TextConfig(**GEMMA3_1B), 2),
+    "Qwen2.5-1.5B": lambda: _decoder(transformers.Qwen2Config(**QWEN25_SMALL)),
+    "SmolLM2-1.7B": lambda: _decoder(transformers.LlamaConfig(**SMOLLM2_LARGEST)),
 }
+HELD_OUT = ("Qwen2.5-1.5B", "SmolLM2-1.7B", "Gemma-3-1B")  # nothing is to be tuned on these
 MODELS = ("BERT-base", "ViT-B/16", "Llama-3.2-1B")  # of this file's suites
 
 

@@ -1,6 +1,6 @@
-"""Plots the ratio against the row count."""
+"""The charts of the results, and of the README."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -46,4 +46,21 @@ def every_row_count(results: Sequence[Result], title: str, path: Path) -> None:
     n, k = results[0].size[1], results[0].size[2]
     axes.set(title=f"forward, N={n}, K={k}", xlabel="rows", ylabel="cuBLAS's time over ours")
     figure.suptitle(title, fontsize=10)
+    figure.savefig(path, dpi=110)
+
+
+def training_steps(rows: Sequence[Mapping[str, str]], path: Path) -> None:
+    """Each contender's speed over eager's, from the milliseconds in rows of the published table."""
+    colours = {"eager": "#bbbbbb", "Liger": "#e69f00", "torch.compile": "#56b4e9", "warpgemm": "#004488"}
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    axes, width = figure.subplots(), 0.2
+    for number, (name, colour) in enumerate(colours.items()):
+        places = [place + (number - 1.5) * width for place in range(len(rows))]
+        speeds = [float(row["eager"]) / float(row[name]) for row in rows]
+        axes.bar_label(axes.bar(places, speeds, width, label=name, color=colour), fmt="%.2f", fontsize=8)
+    axes.set_xticks(range(len(rows)), [row["Model"] for row in rows])
+    axes.set(ylabel="speed over eager", title="A training step on an H100, in bf16")
+    axes.margins(y=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path, dpi=110)

@@ -63,6 +63,11 @@ def summary(results: Sequence[Result]) -> str:
     return "\n".join(lines)
 
 
+def _cells(result: Result) -> dict[str, str]:
+    times = {f"{name}, µs": f"{time:.1f}" for name, time in result.microseconds.items()}
+    return times | {f"{name}, MiB": f"{mib:.0f}" for name, mib in result.peak_mib.items()}
+
+
 def _details(results: Sequence[Result]) -> str:
     lines = []
     for (suite, work), group in _groups(results).items():
@@ -71,13 +76,11 @@ def _details(results: Sequence[Result]) -> str:
         if len(group) > LONGEST_TABLE:
             lines.append(f"The {WORST_SHOWN} worst of {len(group)} shapes; results.json has them all.\n")
             shown = _worst_first(group)[:WORST_SHOWN]
-        columns = [f"{name}, µs" for name in group[0].microseconds] + [f"{name}, MiB" for name in group[0].peak_mib]
+        columns = dict.fromkeys(name for result in shown for name in _cells(result))
         lines.append("| (M, N, K) or model | " + "".join(f"{name} | " for name in columns) + "Ratio |")
         lines.append("|---" * (len(columns) + 2) + "|")
         for result in shown:
-            cells = [f"{time:.1f}" for time in result.microseconds.values()] + [
-                f"{mib:.0f}" for mib in result.peak_mib.values()
-            ]
+            cells = [_cells(result).get(name, "") for name in columns]
             lines.append(f"| {result.size} | {' | '.join(cells)} | {result.ratio:.2f} |")
     return "\n".join(lines)
 

@@ -134,6 +134,7 @@ def test_a_dense_file_that_an_older_save_has_left_is_refused(tmp_path):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
+@pytest.mark.stored
 def test_what_the_first_release_saved_still_loads(tmp_path):
     """It had int4 in the output layer too, and its config only refused."""
     model = build("untied")

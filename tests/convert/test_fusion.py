@@ -324,6 +324,7 @@ def test_a_block_is_fused_by_default_only_where_that_is_at_parity(device, dtype)
     assert our_ops(lambda: wg.convert(model, force=True)(x)) == {"gated_mlp": 1}
 
 
+@pytest.mark.stored
 def test_a_pickle_of_format_1_opens_fused():
     with (Path(__file__).parents[1] / "stored" / "converted_v1.pickle").open("rb") as stored:
         model = pickle.load(stored)

@@ -186,6 +186,7 @@ def test_the_ops_keep_pytorchs_contract(device, saves):
         ops.formula_op(*arguments(*(one.float() for one in tensors)))
 
 
+@pytest.mark.stored
 def test_a_stored_program_keeps_its_meaning(device):
     text = (Path(__file__).parents[1] / "stored" / "formula_1.json").read_text(encoding="utf-8")
 

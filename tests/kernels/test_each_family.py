@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from support import formulas, loss
 from support.blocks import GATED_MLP, MLP
 from support.devices import kernel_capability
 from support.kernel_runner import each_kernel, kernel_params
@@ -98,3 +99,37 @@ def test_rotating_heads_and_its_gradients():
     tensors = qkv_tensors((3, 37), (5, 2, 2), 80, 64, "cuda", torch.bfloat16, norms=True, angles=(37, 32))
     with wg.use_arch(wg.Arch.Sm80):  # without TMA
         assert_same_function(wg.qkv_linear, qkv, tensors, head_dim=80)
+
+
+@pytest.mark.ampere
+@pytest.mark.stores_by_tma
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_loss_around_pytorchs_products(reduction):
+    x, weight, target, bias = loss.head(70, 1001, 72, "cuda", torch.bfloat16, ignored=0.4)
+    with wg.use_aten_products():
+        ours = wg.linear_cross_entropy(x.requires_grad_(), weight, target, bias, reduction=reduction)
+    theirs = loss.eager_loss(x.float(), weight.float(), target, bias.float(), reduction=reduction)
+    assert relative_error(ours, theirs.double()) < 0.01
+    gradient, expected = (torch.autograd.grad(one.sum(), x)[0] for one in (ours, theirs))
+    assert relative_error(gradient, expected.double()) < 0.02
+
+
+@pytest.mark.ampere
+@pytest.mark.stores_by_tma
+@pytest.mark.parametrize("width", [72, 77])
+def test_a_formula_and_its_gradients_as_passes(width):
+    with wg.use_aten_products():
+        formulas.check(formulas.one_of_each, 1, formulas.operands((70,), width, 40, 1, "scrt", "cuda"), roundings=8)
+
+
+def test_putting_columns_in_order():
+    order, x = torch.randperm(136, device="cuda"), randn(70, 136, device="cuda")
+    for rows in (x, x[:3], x[:, None, :].expand(70, 9, 136)):
+        assert torch.equal(torch.ops.warpgemm._permute(rows, order.int()[None]), rows[..., order])
+
+
+def test_appending_to_a_cache():
+    keys, values = randn(2, 2, 3, 2, 16, device="cuda")
+    caches, length = torch.zeros(2, 2, 3, 9, 16, device="cuda", dtype=keys.dtype), torch.tensor(7, device="cuda")
+    torch.ops.warpgemm._append_to_cache(*caches, length, keys, values)
+    assert (torch.equal(caches[..., 7:, :], torch.stack([keys, values])), length) == (True, 9)

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from benchmarks import experts, fit, layers, models, packed, report, suites, sweep
+from benchmarks import experts, fit, layers, models, packed, published, report, suites, sweep
 from benchmarks.measure import Result, check, measure
 from warpgemm import _C
 from warpgemm._tuning import fitting
@@ -28,7 +28,7 @@ def test_the_suites_have_their_shapes():
         "host": 2,
     }
     assert {name: len(list(models.cases(name))) for name in suites.MODEL_NAMES} == {"models": 14, "compiled": 6}
-    assert (len(list(layers.cases())), len(list(experts.cases()))) == (14, 15)
+    assert (len(list(layers.cases())), len(list(experts.cases()))) == (16, 15)
     assert [len(list(packed.cases(name))) for name in suites.PACKED_NAMES] == [9, 18, 18, 9, 15, 12, 9, 18]
     with pytest.raises(ValueError, match="suite 'huge' is unknown"):
         list(suites.cases("huge"))
@@ -90,3 +90,19 @@ def test_the_sweep_times_several_kernels_and_splits():
     assert len({kernel for kernel, *_ in timings}) > 1
     assert len({split for _, split, *_ in timings}) > 1
     assert min(timings.values()) > 1.5  # its weight takes that long to read
+
+
+def test_every_published_ratio_of_a_suite_or_a_model_has_its_benchmark():
+    figures = published.figures(published.PAGE.read_text(encoding="utf-8"))
+    assert {figure.suite for figure in figures} >= {"layers", "few_rows", "backward", *suites.PACKED_NAMES}
+    assert sum(figure.suite == "layers" for figure in figures) == len(list(layers.cases()))
+    with pytest.raises(ValueError, match="no benchmark measures few_rows: sideways"):
+        published.figures("| Suite | Work | Geometric mean |\n|---|---|---|\n| few_rows | sideways | 1.2 |\n")
+
+
+@pytest.mark.parametrize(("ratio", "fallen"), [(2.5, 0), (1.9, 0), (1.8, 1), (float("nan"), 1)])
+def test_a_figure_that_has_fallen_is_counted_and_named(monkeypatch, capsys, ratio, fallen):
+    monkeypatch.setattr(published.Figure, "measured", lambda _: ratio)
+    figures = published.figures("| Suite | Work | Geometric mean |\n|---|---|---|\n| few_rows | forward | 2.0 |\n")
+    assert published.count_fallen(figures) == fallen
+    assert ("few_rows, forward" in (text := capsys.readouterr().out), "FALLEN" in text) == (True, bool(fallen))

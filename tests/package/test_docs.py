@@ -1,4 +1,4 @@
-"""What the README, the guide and the API page show is what the package does."""
+"""What the README and the manual show is what the package does."""
 
 import inspect
 import operator
@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from support.workflows import pretrained
 
 import warpgemm as wg
 
@@ -38,40 +40,41 @@ def examples(text, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-GUIDE = read("docs/guide.md")
-SET_UP, *GUIDE_EXAMPLES = examples(GUIDE)
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 
 
-def heading_above(example):
-    return re.findall(r"^##+ (.*)", GUIDE[: GUIDE.index(example)], re.MULTILINE)[-1]
+def runnable_examples():
+    """Each continues from the first of its page. One that chooses its device is also a test of the GPU."""
+    for page in PAGES:
+        first, *others = examples(read(page)) or [""]
+        for number, other in enumerate(others or [""] * bool(first)):
+            marks = [pytest.mark.gpu] * ("cuda" in first and torch.cuda.is_available())
+            yield pytest.param(page, first + other, id=f"{page}-{number}", marks=marks)
 
 
-@pytest.mark.parametrize("example", GUIDE_EXAMPLES, ids=heading_above)
-def test_each_example_of_the_guide_runs_after_the_first(example, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("page", "example"), list(runnable_examples()))
+def test_each_example_runs(page, example, tmp_path, monkeypatch, capsys):
+    for name in re.findall(r'"(HuggingFaceTB/.*?)"', example):
+        pretrained(transformers.AutoConfig, name)  # which skips the test if there is no network
     monkeypatch.chdir(tmp_path)
     torch.compiler.reset()
-    assert "assert" in example
-    exec(SET_UP + example, {"__name__": "guide"})
-    if "print(" in example:
-        assert capsys.readouterr().out in examples(GUIDE, "text")
+    assert "assert" in example or "print(" in example
+    exec(example, {"__name__": "example"})
+    if page == "docs/convert.md" and "print(" in example:
+        assert capsys.readouterr().out in examples(read(page), "text")
 
 
-@pytest.mark.parametrize(
-    ("name", "number"),
-    [(name, i) for name in ("compression", "epilogues") for i in range(1, len(examples(read(f"docs/{name}.md"))))],
-)
-def test_each_example_of_a_page_runs_after_the_first(name, number, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = examples(read(f"docs/{name}.md"))
-    assert "assert" in page[number]
-    exec(page[0] + page[number], {})
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", read(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", ["docs/checkpoints.md", "docs/gpus.md"])
-def test_the_one_example_of_a_page_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (example,) = examples(read(page))
-    exec(example, {})
+@pytest.mark.parametrize("page", PAGES)
+def test_each_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", read(page)):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
 
 
 @pytest.mark.parametrize("page", ["docs/architecture.md", "docs/cpp.md"])
@@ -83,7 +86,7 @@ def test_each_line_of_a_cpp_excerpt_is_in_the_source(page):
     assert [line for line in quoted if line not in source] == []
 
 
-@pytest.mark.parametrize("page", sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md")))
+@pytest.mark.parametrize("page", PAGES)
 def test_each_source_file_that_a_page_names_exists(page):
     folders = ("benchmarks", "buildsupport", "csrc", "examples", "tests", "warpgemm")
     files = [f"/{path.relative_to(ROOT)}" for folder in folders for path in (ROOT / folder).rglob("*.*")]
@@ -91,18 +94,17 @@ def test_each_source_file_that_a_page_names_exists(page):
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
-def test_the_guide_names_the_versions_that_are_tested():
+def test_the_manual_names_the_versions_that_are_tested():
     pins = dict(re.findall(r"^(\w+)==(\S+)$", read("requirements/test.txt"), re.MULTILINE))
     for package in ("transformers", "timm", "peft", "accelerate"):
-        assert f"{package} {pins[package]}" in " ".join(GUIDE.split())
+        assert f"{package} {pins[package]}" in " ".join(read("docs/convert.md").split())
 
 
-def test_the_readme_example_runs(device, capsys):
-    (example,) = examples(read("README.md"))
-    names = {}
-    exec(example.replace(".cuda()", f".to({device!r})"), names)
-    assert names["y"].shape == (4096, 768)
-    assert ("ATen runs" in capsys.readouterr().out) == (device == "cpu")
+def test_the_readme_repeats_only_published_ratios():
+    published = read("docs/performance.md")
+    ratios = re.findall(r"(\d\.\d\d)\N{MULTIPLICATION SIGN}", read("README.md"))
+    assert ratios
+    assert [ratio for ratio in ratios if f"| {ratio} " not in published] == []
 
 
 @pytest.mark.parametrize("name", OPS + OTHERS + MODULES + CLASS_METHODS)

@@ -1,4 +1,4 @@
-"""Programs that a release has exported. The files are never made anew: later releases must read them as they are."""
+"""Programs that a release has exported, or had in its manual. The files are never made anew."""
 
 from pathlib import Path
 
@@ -10,6 +10,8 @@ import torch.export.passes
 import warpgemm as wg
 from warpgemm import _converted
 from warpgemm._packed import weight
+
+pytestmark = pytest.mark.stored
 
 STORED = Path(__file__).parents[1] / "stored"
 LAYERS = [
@@ -50,6 +52,25 @@ def test_a_program_of_quantized_blocks_gives_the_results_that_it_gave(device, fo
     stored = safetensors.torch.load_file(STORED / "packed_v2.safetensors", device=device)
     y = torch.export.passes.move_to_device_pass(program, device).module()(stored["x"])
     torch.testing.assert_close(y, stored["quantized_blocks"], rtol=0.01, atol=0.01)
+
+
+def examples():
+    """Each continues from the first of its page."""
+    for path in sorted((STORED / "examples_v1").iterdir()):
+        first, *others = path.read_text(encoding="utf-8").split("# ---\n")
+        for number, other in enumerate(others or [""]):
+            marks = [pytest.mark.exhaustive] * ("compile" in other)
+            yield pytest.param(first + other, id=f"{path.stem}-{number}", marks=marks)
+
+
+@pytest.mark.parametrize("example", list(examples()))
+def test_an_example_of_the_first_release_runs_unchanged(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.compiler.reset()
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor, *_: tensor)
+    assert "assert" in example
+    exec(example, {"__name__": "example"})
 
 
 def test_a_later_format_still_accepts_every_earlier_one(monkeypatch):

@@ -6,6 +6,7 @@ import pickle
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 import warpgemm as wg
@@ -37,12 +38,14 @@ def surface():
     yield from sorted(str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("warpgemm::"))
 
 
+@pytest.mark.stored
 def test_names_signatures_and_schemas_are_pinned():
     """A line may be added, or gain a last argument with a default. Any other change breaks users' programs."""
     assert list(surface()) == (ROOT / "tests/stored/surface.txt").read_text(encoding="utf-8").splitlines()
     assert [name for name in dir(wg) if not name.startswith("_") and name not in wg.__all__] == []
 
 
+@pytest.mark.stored
 def test_functions_that_earlier_releases_pickled_by_their_private_module_still_load():
     former = {
         "_blocks": "gated_linear gated_mlp mlp",

@@ -306,6 +306,7 @@ def test_a_damaged_or_missing_order_is_refused():
 @pytest.mark.parametrize(
     ("name", "scheme"), [("blocks", "fp8_block"), ("groups", "int8_grouped_weight"), ("ordered", "int4_weight")]
 )
+@pytest.mark.stored
 def test_files_of_format_2_open(device, name, scheme):
     stored = safetensors.torch.load_file(STORED / "packed_v2.safetensors", device=device)
     layer = blank(scheme, 5, 150, device=device)
@@ -318,6 +319,7 @@ def test_files_of_format_2_open(device, name, scheme):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES[:5])
+@pytest.mark.stored
 def test_files_of_format_1_open(device, scheme):
     """They are never made anew: a later release reads them as they are."""
     stored = safetensors.torch.load_file(STORED / "packed_v1.safetensors", device=device)
