@@ -7,7 +7,8 @@
 
 namespace warpgemm::ops::vendor {
 
-// Whether PyTorch's kernel takes so many groups of operands like `x`, whose other sides have these sizes.
+// Whether the request allows PyTorch's kernel, and that takes so many groups of operands like `x`, whose other sides
+// have these sizes.
 inline bool has_grouped_product(const Gpu& gpu, const Tensor& x, std::int64_t groups,
                                 std::initializer_list<std::int64_t> sides, const plan::Request& request) {
   constexpr std::int64_t kMostGroups = 1023;
@@ -15,7 +16,8 @@ inline bool has_grouped_product(const Gpu& gpu, const Tensor& x, std::int64_t gr
     return size > 0 && size * x.element_size() % kVectorBytes == 0;
   };
   return x.scalar_type() == at::kBFloat16 && plan::aten_has_grouped_kernel(gpu.machine().device.capability) &&
-         !request.batch_invariant && groups <= kMostGroups && std::ranges::all_of(sides, is_whole_vectors);
+         !request.insists() && !request.batch_invariant && groups <= kMostGroups &&
+         std::ranges::all_of(sides, is_whole_vectors);
 }
 
 // The tensor, or a copy if it is broadcast or unaligned.
