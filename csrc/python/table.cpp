@@ -108,7 +108,6 @@ void bind_table(py::module_& module) {
       .def_property_readonly("results", [](const Kernel& kernel) { return name_of(kernel.results); })
       .def_readonly("can_split_in_cluster", &Kernel::can_split_in_cluster)
       .def_readonly("can_split_in_workspace", &Kernel::can_split_in_workspace)
-      .def_readonly("sums_rows", &Kernel::sums_rows)
       .def_readonly("loads_unaligned", &Kernel::loads_unaligned)
       .def_readonly("has_limits", &Kernel::has_limits)
       .def_property_readonly("is_grouped", [](const Kernel& kernel) { return kernel.grouping != Grouping::None; })

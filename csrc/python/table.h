@@ -3,13 +3,11 @@
 
 #include <pybind11/pybind11.h>
 
+#include <map>
+#include <string>
 #include <tuple>
 
 #include "warpgemm/plan/kernel.h"
-
-#include <map>
-#include <string>
-
 #include "warpgemm/plan/planner.h"
 
 namespace warpgemm::ops {

@@ -37,6 +37,15 @@ class Gpu {
     launch(launches.last_wave, launches.last_part(problem), &rest);
   }
 
+  // Plans a product and launches it. Returns false if it is left to ATen, or if no kernel has it and meets the request.
+  [[nodiscard]] bool try_launch(const Problem& problem, const epilogue::Epilogue auto& epilogue, DataType results,
+                                const plan::Request& request) const {
+    const auto summary = plan::EpilogueSummary::of(epilogue, problem.output_extent(), results);
+    const plan::Launches launches = plan(problem, summary, request, /*has_alternative=*/true);
+    if (launches.first.kernel != nullptr) launch(launches, problem, epilogue);
+    return launches.first.kernel != nullptr;
+  }
+
   // Launches one of the passes of kernels/passes.h.
   void launch_pass(const auto&... arguments) const { C10_CUDA_CHECK(kernels::launch(arguments..., queue())); }
   void launch_pass(const pass::BiasActivationBackward& arguments) const;

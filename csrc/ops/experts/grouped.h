@@ -124,7 +124,7 @@ struct Grouped {
                                       .preactivation = saves ? matrix_of(preactivation) : Matrix(),
                                       .output = matrix_of(output),
                                       .activation = activation};
-    if (launch_grouped(gpu, problem, epilogue, problem.a.type, request)) return results;
+    if (gpu.try_launch(problem, epilogue, problem.a.type, request)) return results;
     const bool is_atens =
         vendor::has_grouped_product(gpu, x, weight.size(0), {weight.size(1), weight.size(2)}, request);
     return is_atens ? by_aten() : reference();
@@ -147,7 +147,7 @@ struct Grouped {
   [[nodiscard]] TensorPair autograd() const;
 };
 
-// For each group of rows, `a.T @ b`. An empty group's is zero.
+// For each group of rows, `a.T @ b`. An empty group's is zero. A sum over tokens has nothing to keep invariant.
 struct GroupedOuter {
   static constexpr const char* kSchema = "_grouped_outer(Tensor a, Tensor b, Tensor offsets, int arch) -> Tensor";
 
@@ -185,8 +185,7 @@ struct GroupedOuter {
     if (extent_of(a).rows == 0 || output.numel() == 0) return output.zero_();
     const Tensor ends = offsets.contiguous();
     const Problem problem = grouped_along_k(a, b, ends);
-    if (launch_grouped(gpu, problem, epilogue::Linear<>{.output = batch_of(output)}, problem.a.type, request))
-      return output;
+    if (gpu.try_launch(problem, epilogue::Linear<>{.output = batch_of(output)}, problem.a.type, request)) return output;
     output.reset();
     const bool is_atens = vendor::has_grouped_product(gpu, a, ends.size(0), {a.size(1), b.size(1)}, request);
     return is_atens ? vendor::grouped_along_k(a, b, vendor::rising(ends, a.size(0))) : reference();

@@ -66,7 +66,7 @@ struct Experts {
 
   // For a product that the kernels are known to have.
   void launch(const Routing& routing, const Problem& problem, const epilogue::Epilogue auto& epilogue) const {
-    const bool has_run = launch_grouped(routing.gpu(), problem, epilogue, problem.a.type, request);
+    const bool has_run = routing.gpu().try_launch(problem, epilogue, problem.a.type, request);
     TORCH_CHECK(has_run, "warpgemm: this build lacks some of the experts' kernels");
   }
 
@@ -175,8 +175,8 @@ struct Moe : Experts {
     // A copy, where one is needed, keeps x's layout from choosing the instruction.
     const Tensor tokens = with_vector_rows(x);
     const bool gathers = x.size(1) * x.element_size() % kVectorBytes == 0 && !prefers_gathered_copy();
-    if (!gathers || !launch_grouped(routing.gpu(), with_up(routing.gathering_product(tokens, gates)), epilogue,
-                                    data_type(x.scalar_type()), request)) {
+    if (!gathers || !routing.gpu().try_launch(with_up(routing.gathering_product(tokens, gates)), epilogue,
+                                              data_type(x.scalar_type()), request)) {
       const Tensor rows = routing.gather(tokens);
       launch(routing, with_up(routing.product(rows, gates)), epilogue);
     }

@@ -127,7 +127,7 @@ struct PackedMoe {
     const Tensor results = routing.allocate_rows(columns, x.scalar_type());
     const auto launch = [&](auto epilogue) {
       epilogue.output = matrix_of(results);
-      return launch_grouped(routing.gpu(), problem, epilogue, data_type(x.scalar_type()), request) ? results : Tensor();
+      return routing.gpu().try_launch(problem, epilogue, data_type(x.scalar_type()), request) ? results : Tensor();
     };
     if (packed.group != 0) return launch(epilogue::Linear<>{});
     return quantizes ? launch(epilogue::RowScaled{{}, matrix_of(a_scale), b_scale})

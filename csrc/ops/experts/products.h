@@ -45,16 +45,6 @@ inline Problem grouped_along_k(const Tensor& a, const Tensor& b, const Tensor& e
           .groups = groups};
 }
 
-// Returns false if no kernel has this product and epilogue. A sum over tokens has nothing to keep invariant.
-[[nodiscard]] bool launch_grouped(const Gpu& gpu, const Problem& problem, const epilogue::Epilogue auto& epilogue,
-                                  DataType results, plan::Request request) {
-  request.batch_invariant = request.batch_invariant && problem.groups.side == Grouping::Rows;
-  const auto summary = plan::EpilogueSummary::of(epilogue, problem.output_extent(), results);
-  const plan::Launches launches = gpu.plan(problem, summary, request, /*has_alternative=*/true);
-  if (launches.first.kernel != nullptr) gpu.launch(launches, problem, epilogue);
-  return launches.first.kernel != nullptr;
-}
-
 // They are built together, for 16-bit types from Sm80 on.
 inline bool has_grouped_kernels(const Tensor& x, const plan::Request& request) {
   if (!is_16_bit(x.scalar_type())) return false;

@@ -3,7 +3,8 @@
 // With narrow = x @ A.T, an adapted layer is [x narrow] @ [W B].T: one more segment of K. That concatenation is the
 // reference.
 #include "ops/linear/gemm_terms.h"
-#include "ops/mlp/training.h"
+#include "ops/mlp/gated.h"
+#include "ops/mlp/hidden_backward.h"
 
 namespace warpgemm::ops {
 

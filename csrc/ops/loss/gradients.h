@@ -3,6 +3,7 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "ops/common/autograd.h"
 #include "ops/loss/cross_entropy.h"
 #include "ops/loss/rescale.h"
 

@@ -3,7 +3,10 @@
 
 #include <ATen/TensorSubclassLikeUtils.h>
 
-#include "ops/loss/sorted_head.h"
+#include "ops/common/gpu.h"
+#include "ops/common/op.h"
+#include "ops/common/reference.h"
+#include "warpgemm/epilogue/logits.h"
 
 namespace warpgemm::ops {
 

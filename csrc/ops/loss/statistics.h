@@ -2,7 +2,6 @@
 // four products: the backward pass makes the logits again.
 #pragma once
 
-#include "ops/common/autograd.h"
 #include "ops/loss/sorted_head.h"
 
 namespace warpgemm::ops {

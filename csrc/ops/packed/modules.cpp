@@ -24,7 +24,7 @@ Tensor packed_linear(const Tensor& x, const Tensor& values, const Tensor& metada
                                        {.residual = residual,
                                         .activation = parse_activation(activation, op),
                                         .out_dtype = out_dtype,
-                                        .request = request_for(std::nullopt, arch, batch_invariant, op)});
+                                        .request = request_under_modes(arch, batch_invariant)});
   return run_packed(layer, given_input(x, layer, x_values, x_scales));
 }
 

@@ -16,7 +16,7 @@ Tensor sparse_linear(const Tensor& x, const Tensor& values, const Tensor& metada
                                 {.residual = residual,
                                  .activation = parse_activation(activation, op),
                                  .out_dtype = out_dtype,
-                                 .request = request_for(std::nullopt, arch, batch_invariant, op)}));
+                                 .request = request_under_modes(arch, batch_invariant)}));
 }
 // NOLINTEND(performance-unnecessary-value-param)
 
@@ -61,7 +61,7 @@ Tensor scaled_linear(const Tensor& x, const Tensor& weight, const Tensor& x_scal
                  .residual = addend(residual, true),
                  .activation = parse_activation(activation, names.op),
                  .out_dtype = out_dtype,
-                 .request = request_for(std::nullopt, arch, batch_invariant, names.op)};
+                 .request = request_under_modes(arch, batch_invariant)};
   add_bias(packed.call, addend(bias, false), 2);
   packed.check(names);
   return std::get<0>(dispatch<PackedGemm>(packed));

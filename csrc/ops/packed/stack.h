@@ -1,7 +1,7 @@
 // The op `_packed_stack`: two or three layers on one input, in one launch, with their results side by side.
 #pragma once
 
-#include "ops/packed/gradients.h"
+#include "ops/packed/packed_gemm.h"
 
 namespace warpgemm::ops {
 

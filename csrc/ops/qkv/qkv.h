@@ -192,10 +192,7 @@ struct Qkv {
     };
     Results results(allocate(epilogue.q, 0, true), allocate(epilogue.k, 1, true), allocate(epilogue.v, 2, true),
                     allocate(epilogue.projected_q, 0, saves), allocate(epilogue.projected_k, 1, saves));
-    const auto summary = plan::EpilogueSummary::of(epilogue, problem.output_extent(), problem.a.type);
-    const plan::Launches launches = gpu.plan(problem, summary, layers[0].request, /*has_alternative=*/true);
-    if (launches.first.kernel == nullptr) return std::nullopt;
-    gpu.launch(launches, problem, epilogue);
+    if (!gpu.try_launch(problem, epilogue, problem.a.type, layers[0].request)) return std::nullopt;
     return results;
   }
 
