@@ -1,4 +1,4 @@
-// Instantiates the kernels that do not multiply.
+// Instantiates the passes of dense layers and of the loss.
 #include "kernels/passes.h"
 #include "warpgemm/pass/bias_activation_backward.cuh"
 #include "warpgemm/pass/loss.cuh"

@@ -48,7 +48,7 @@ GpuSummary summarize_gpu(c10::DeviceIndex index);
 std::pair<bool, bool> routes_on(c10::DeviceIndex index);
 
 // The forward pass of `warpgemm.Linear`, for plain tensors. Where ATen would multiply, that is F.linear itself, which
-// costs the host least. Unless the layer `is_forced`, so it is for fp32 and fp64.
+// costs the host least. Unless the layer `is_forced`, fp32 and fp64 go to F.linear too.
 at::Tensor layer_forward(const at::Tensor& x, const at::Tensor& weight, const std::optional<at::Tensor>& bias,
                          bool is_forced);
 

@@ -1,4 +1,5 @@
-// The kernel table and the cost model in Python, for `python -m warpgemm info`, the tests and the benchmarks.
+// The kernel table and the cost model in Python, for `python -m warpgemm info` and `tune`, the tests and the
+// benchmarks.
 #pragma once
 
 #include <pybind11/pybind11.h>

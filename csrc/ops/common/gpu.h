@@ -25,7 +25,8 @@ class Gpu {
   // The tensor is empty unless `is_wanted`.
   [[nodiscard]] Tensor allocate(c10::IntArrayRef sizes, at::ScalarType dtype, bool is_wanted = true) const;
 
-  // Raises if there are too many tiles to number, or if the request is refused and the caller has no alternative.
+  // Raises if there are too many tiles to number, if the request is refused and the caller has no alternative, or if it
+  // asks for both batch invariance and ATen's products.
   [[nodiscard]] plan::Launches plan(const Problem& problem, const plan::EpilogueSummary& epilogue,
                                     plan::Request request, bool has_alternative) const;
 

@@ -106,7 +106,7 @@ struct PackedMoe {
     return routing.combine(multiply(routing, hidden_rows, down, down_order), weight);
   }
 
-  // The input is gated if it has an `up`. The result is undefined if this GPU has no kernel for the scheme.
+  // The input is gated if it has an `up`. The result is undefined if no kernel of ours is to multiply this scheme.
   [[nodiscard]] Tensor multiply(const Routing& routing, Gate input, PackedWeight packed, const Tensor& orders) const {
     const bool quantizes = quantizes_input(packed.scheme);
     if (input.up.defined() && (!quantizes || orders.defined())) input = {.gate = input.cuda()};

@@ -45,7 +45,8 @@ inline Problem grouped_along_k(const Tensor& a, const Tensor& b, const Tensor& e
           .groups = groups};
 }
 
-// They are built together, for 16-bit types from Sm80 on.
+// Whether our kernels run the grouped products. One product answers for all: the kernels are built together, for 16-bit
+// types from Sm80 on, and a profile has one entry for them.
 inline bool has_grouped_kernels(const Tensor& x, const plan::Request& request) {
   if (!is_16_bit(x.scalar_type())) return false;
   static const int kEnd = 0;

@@ -93,8 +93,8 @@ struct Product {
     return launch(epilogue, has_alternative) ? std::optional(std::move(results)) : std::nullopt;
   }
 
-  // Returns false if no kernel has this product and epilogue. If the caller's op_class or architecture is the cause,
-  // it raises instead, unless the op `has_alternative` kernels to try.
+  // Returns false if the product is left to ATen, or if no kernel has it with this epilogue. If the caller's op_class
+  // or architecture is the cause, it raises instead, unless the op `has_alternative` kernels to try.
   [[nodiscard]] bool launch(const epilogue::Epilogue auto& epilogue, bool has_alternative = false) const {
     const plan::Launches chosen = plan(epilogue, has_alternative);
     if (chosen.first.kernel != nullptr && problem.batch > 0 && problem.m > 0 && problem.n > 0)

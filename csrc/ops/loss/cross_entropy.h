@@ -2,7 +2,8 @@
 //
 // The logits' gradient is exp(logit - log_sum), and log_sum is not known until a row is complete. So the epilogue
 // stores exp(logit - shift) for a shift near it, and the missing factor, one number a token, goes to x's gradient after
-// its product, and to x before the weight's. No pass ever reads the logits. This needs the range of bf16.
+// its product, and to x before the weight's. So unless the products are left to ATen, no pass reads the logits. This
+// needs the range of bf16.
 #pragma once
 
 #include "ops/loss/statistics.h"

@@ -28,6 +28,7 @@ class SortedHead {
  public:
   static constexpr std::int64_t kStep = Problem::kLimitStep;
 
+  // Whether these steps can run, around our products or ATen's. Otherwise the reference definition serves.
   static bool has_kernels(const Head& head) {
     if (!is_16_bit(head.x.scalar_type()) || head.x.numel() == 0) return false;
     const Gpu gpu(head.x);

@@ -58,7 +58,7 @@ struct Gated {
     return {rounded(activated * ups, gate.out_dtype), saved(gates), saved(ups)};
   }
 
-  // `product` is the gate's. It gives nothing if no kernel has that product with the gated epilogue.
+  // `product` is the gate's. It gives nothing if that is left to ATen, or if no kernel has it with the gated epilogue.
   [[nodiscard]] std::optional<TensorTriple> in_one_launch(Product& product) const {
     Call second = up;
     second.a = product.call.a;

@@ -164,7 +164,7 @@ struct Qkv {
     return is_16_bit(layers[0].out_dtype) && layers[0].a.numel() > 0 && std::ranges::all_of(layers, fits);
   }
 
-  // Nothing, if no kernel takes the operands.
+  // Nothing, if the product is left to ATen or no kernel takes the operands.
   [[nodiscard]] std::optional<Results> in_one_launch() const {
     if (!can_stack()) return std::nullopt;
     Qkv own = *this;  // with any copies
