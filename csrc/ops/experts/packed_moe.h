@@ -96,8 +96,9 @@ struct PackedMoe {
   [[nodiscard]] Tensor cuda() const {
     const std::int64_t columns = hidden().expect_int(), step = first.scheme == Scheme::Float8Block ? first.group : 4;
     const bool is_aligned = 2 * columns % step == 0 && out_features().expect_int() % step == 0;
+    const plan::Request any_of_ours{.op_class = OpClass::TensorOp, .arch = request.arch};  // a profile is of dense ones
     if (extent_of(x).rows == 0 || !is_aligned || index.numel() == 0 || x.numel() == 0 || down.values.numel() == 0 ||
-        !has_grouped_kernels(x, request))
+        !has_grouped_kernels(x, any_of_ours))
       return reference();
     const Routing routing(index, experts);
     const Tensor both = multiply(routing, {.gate = routing.gather(x)}, first, first_order);
