@@ -77,8 +77,6 @@ struct Wgmma {
 #define WARPGEMM_SPARSE(Half, types, N, descriptors, accumulates, indices)                                       \
   template <>                                                                                                   \
   struct Wgmma<Shape<64, N, 32>, Packed<Packing::Sparse, Half>> {                                               \
-    using Shape = warpgemm::Shape<64, N, 32>;                                                                   \
-                                                                                                                \
     template <int Selector>                                                                                     \
     static WARPGEMM_DEVICE void issue(float (&acc)[(N) / 2], MatrixDescriptor a, std::uint32_t metadata,        \
                                       MatrixDescriptor b, bool accumulate) {                                    \

@@ -127,7 +127,6 @@ struct PackedMmaPolicy {
 
   using Element = Packed<How, Half>;
   using Instruction = typename Fragment<PackedLayout<16, 64, How>>::Instruction;
-  using InstructionShape = typename Instruction::Shape;
   using Distance = Shape<1, 1>;
   static constexpr OpClass kOpClass = How == Packing::Sparse ? OpClass::SparseTensorOp : OpClass::TensorOp;
 

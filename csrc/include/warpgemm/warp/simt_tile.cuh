@@ -10,14 +10,12 @@ namespace warpgemm::warp {
 template <class WarpShape, class Policy, class LayoutA, class LayoutB>
 class SimtTile;
 
-// A lane reads `VectorBytes` along K at a time. Wider reads are fewer, but hold more registers.
-template <class ElementType, int VectorBytes = 8>
+template <class ElementType>
 struct SimtPolicy {
   using Element = ElementType;
   using Instruction = arch::Fma<ElementType>;
   using Distance = Shape<1, 1>;
   static constexpr OpClass kOpClass = OpClass::Simt;
-  static constexpr int kVectorBytes = VectorBytes;
 
   template <int Rows, Major MajorDimension>
   using Layout = PaddedLayout<Rows, MajorDimension, kBytesOf<ElementType>>;
@@ -32,11 +30,12 @@ template <class WarpShape, class Policy, class LayoutA, class LayoutB>
 class SimtTile {
   using Instruction = typename Policy::Instruction;
   using Word = typename Instruction::Word;
-  static constexpr int kWords = Policy::kVectorBytes / sizeof(Word);
+  // A lane reads this much along K at a time. Wider reads would be fewer, but would hold more registers.
+  static constexpr int kReadBytes = 8, kWords = kReadBytes / sizeof(Word);
   static constexpr int kBlockK = kWords * Instruction::Shape::kK;
   static constexpr int kLaneRows = WarpShape::kM / 8, kLaneColumns = WarpShape::kN / 4;
 
-  struct alignas(Policy::kVectorBytes) Vector {
+  struct alignas(kReadBytes) Vector {
     Word words[kWords];
   };
 

@@ -16,7 +16,6 @@ struct SubtileIterator {
   using Fragment = warp::Fragment<typename Accumulator::Acc, SubtileColumns, Accumulator::kBlockStride>;
   static_assert(Accumulator::kColumns % (Accumulators * SubtileColumns) == 0);
 
-  static constexpr int kElementsPerAccess = 2, kRowsPerIteration = Fragment::kRows;
   static constexpr int kColumns = Accumulator::kColumns / Accumulators,
                        kSubtilesPerFragment = kColumns / SubtileColumns;
   static constexpr int kIterations = Accumulator::kFragments * kSubtilesPerFragment;
