@@ -54,7 +54,7 @@ WARPGEMM_DEVICE int unhoisted_lane_id() {
   return lane;
 }
 
-// Of a one-dimensional grid, without a division. Launched without clusters, each block is one.
+// The cluster's index in a one-dimensional grid, without a division. In a launch without clusters, each block is one.
 WARPGEMM_DEVICE int cluster_id() {
   int id;
   asm("mov.u32 %0, %%clusterid.x;" : "=r"(id));

@@ -5,8 +5,8 @@
 
 namespace warpgemm::arch {
 
-// Tensor cores cut an fp32 word to tf32, which would bias every product downwards. This rounds it first. Words of any
-// other type pass as they are.
+// Tensor cores truncate an fp32 word to tf32, which would bias every product towards zero. This rounds it first. Words
+// of any other type pass as they are.
 template <class Element, class Word, int Count>
 WARPGEMM_DEVICE void round_operands(Word (&words)[Count]) {
   if constexpr (std::is_same_v<Element, TFloat32>) {

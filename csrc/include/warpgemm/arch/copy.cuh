@@ -20,12 +20,12 @@ WARPGEMM_DEVICE void copy_async(char* to, const char* from, int valid_bytes) {
 #endif
 }
 
-// The same, from Sm80 on.
+// The same to a SharedAddress, only from Sm80 on.
 WARPGEMM_DEVICE void copy_async(SharedAddress to, const char* from, int valid_bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid_bytes) : "memory");
 }
 
-// All 16 bytes, which also asks L2 for the rest of their 128-byte line.
+// Copies all 16 bytes, and prefetches the rest of their 128-byte line into L2.
 WARPGEMM_DEVICE void copy_async(char* to, const char* from) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
@@ -34,7 +34,7 @@ WARPGEMM_DEVICE void copy_async(char* to, const char* from) {
 #endif
 }
 
-// The same for 4 bytes, from Sm80 on.
+// Writes 4 bytes: the first `valid_bytes` from global memory, and zeros for the rest. Only from Sm80 on.
 WARPGEMM_DEVICE void copy_word_async(SharedAddress to, const void* from, int valid_bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(valid_bytes) : "memory");
 }

@@ -40,7 +40,7 @@ inline constexpr std::array<Features, 12> kArchitectures = {{
     {Arch::Sm120, 99},
 }};
 
-// Those of the newest architecture that a compute capability, as 10 * major + minor, reaches.
+// The features of the newest architecture that a compute capability, as 10 * major + minor, reaches.
 constexpr Features features_of(int capability) {
   Features newest = kArchitectures.front();
   for (const Features& features : kArchitectures) {
@@ -51,9 +51,9 @@ constexpr Features features_of(int capability) {
 
 constexpr Features features_of(Arch arch) { return features_of(static_cast<int>(arch)); }
 
-// How many SMs clusters of a size can fill. A cluster lies within one group of SMs, and the groups' sizes vary from
-// chip to chip. Assuming groups of 16 and a tenth lost, instead of asking, gives every H100 the same plans, and the
-// same bits.
+// How many SMs clusters of a size can fill. A cluster lies within one GPC, and the number of SMs in each GPC varies
+// from chip to chip. Assuming GPCs of 16 SMs and about a tenth lost, instead of asking the driver, gives every H100 the
+// same plans, and the same bits.
 constexpr int sms_in_clusters(int sm_count, int size) {
   if (size <= 2) return sm_count / size * size;
   const int usable = sm_count * 10 / 11;

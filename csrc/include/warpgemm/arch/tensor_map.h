@@ -15,7 +15,7 @@ namespace warpgemm::arch {
 struct TmaBox {
   int rows, columns;
   bool is_swizzled = true;      // which needs rows of 64 or 128 bytes
-  bool rounds_to_tf32 = false;  // for an fp32 operand of wgmma, which would otherwise cut off the low bits
+  bool rounds_to_tf32 = false;  // for an fp32 operand of wgmma, which would otherwise truncate it
 };
 
 #ifdef __CUDACC_RTC__

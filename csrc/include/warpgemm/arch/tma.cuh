@@ -49,7 +49,7 @@ WARPGEMM_DEVICE void tma_load(SharedAddress to, const CUtensorMap& map, Position
 
 #undef WARPGEMM_TMA_LOAD
 
-// Brings a box as far as L2.
+// Prefetches a box into L2.
 WARPGEMM_DEVICE void tma_prefetch(const CUtensorMap& map, Position box) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(box.column),
                "r"(box.row), "r"(box.batch)
@@ -71,7 +71,8 @@ WARPGEMM_DEVICE void wait_tma_stores_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
-// Orders this thread's ordinary accesses to shared memory before the copy engine's. A barrier alone does not.
+// The async-proxy fence: orders this thread's ordinary accesses to shared memory before those of TMA and wgmma. A
+// barrier alone does not.
 WARPGEMM_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace warpgemm::arch

@@ -12,8 +12,8 @@ namespace warpgemm::arch {
 
 // Tells wgmma where a swizzled operand lies. Addresses and offsets count units of 16 bytes.
 struct MatrixDescriptor {
-  std::uint32_t low;   // the address in bits 0-13, the distance between panels in bits 16-29
-  std::uint32_t high;  // the distance between groups of eight lines in bits 0-13, the swizzle's code in bits 30-31
+  std::uint32_t low;   // the address in bits 0-13, the leading byte offset (between panels) in bits 16-29
+  std::uint32_t high;  // the stride byte offset (of eight lines) in bits 0-13, the swizzle mode in bits 30-31
 
   // The mask drops the block's rank, which an address carries in its high bits inside a cluster.
   static WARPGEMM_DEVICE MatrixDescriptor at(SharedAddress start, int panel_bytes, int line_bytes) {
@@ -36,6 +36,7 @@ WARPGEMM_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
+// As Wgmma's Element, it selects the form that takes A from registers.
 template <class Half>
 struct InRegisters {};
 

@@ -69,6 +69,7 @@ inline bool has_aligned_rows(const Matrix& matrix, Extent extent, int bytes) {
          aligned(extent.batch, matrix.batch_stride);
 }
 
+// "Vector rows" are contiguous and 16-byte aligned, as cp.async and TMA need.
 inline bool has_vector_rows(const Matrix& matrix, Extent extent) {
   return has_aligned_rows(matrix, extent, kVectorBytes);
 }

@@ -28,7 +28,7 @@ WARPGEMM_HOST_DEVICE constexpr bool has_zero_points(Packing packing) {
   return packing == Packing::Int4 || packing == Packing::Int8Groups;
 }
 
-// The logarithm of 32, 64 or 128.
+// The base-2 logarithm of a group size, which is 32, 64 or 128.
 WARPGEMM_HOST_DEVICE constexpr int group_bits(int group) { return 5 + (group / 64); }
 
 WARPGEMM_HOST_DEVICE constexpr int value_bytes(Packing packing) { return packing == Packing::Sparse ? 2 : 1; }
@@ -37,13 +37,13 @@ WARPGEMM_HOST_DEVICE constexpr int columns_per_value(Packing packing) {
   return packing == Packing::Sparse || packing == Packing::Int4 ? 2 : 1;
 }
 
-// Of metadata; zero if there is none.
+// The size of a word of metadata; zero if there is none.
 WARPGEMM_HOST_DEVICE constexpr int word_bytes(Packing packing) {
   if (packing == Packing::Sparse) return 8;
   return has_zero_points(packing) ? 4 : 0;
 }
 
-// In a row of values. `Size` may be symbolic.
+// The number of stored values in a row, with its padding. `Size` may be symbolic.
 template <class Size>
 WARPGEMM_HOST_DEVICE constexpr Size value_count(Packing packing, const Size& columns) {
   if (columns_per_value(packing) == 1) return columns;
@@ -51,7 +51,7 @@ WARPGEMM_HOST_DEVICE constexpr Size value_count(Packing packing, const Size& col
   return (columns + ((2 * per_vector) - 1)) / (2 * per_vector) * per_vector;
 }
 
-// For each group.
+// The number of words of metadata in each group, with their padding.
 template <class Size>
 WARPGEMM_HOST_DEVICE constexpr Size word_count(Packing packing, const Size& rows) {
   const int per_vector = packing == Packing::Sparse ? 2 : 4;

@@ -19,7 +19,8 @@ struct Term {
   bool operator==(const Term&) const = default;
 };
 
-// Two or three weights that stand for one b. Each begins at a multiple of kRowStep, and no tile lies in two.
+// Two or three weights that stand for one b, as if concatenated along N. Each begins at a multiple of kRowStep, and no
+// tile lies in two.
 struct WeightStack {
   static constexpr int kWeights = 3, kRowStep = 128;
 
@@ -64,8 +65,8 @@ struct Problem {
   const int *row_limit = nullptr, *k_limit = nullptr;
   static constexpr int kLimitStep = 128;
 
-  // Optional, and only for the dense Hopper loop, which can read kMostMatrices matrices as b in all. A stack's terms
-  // have one b, of n rows. A stack alone may also be of integers with zero points.
+  // Optional, and only for mainloop/hopper.cuh, which can read kMostMatrices matrices as b in all. Beside a stack, each
+  // term has one b, of n rows. Terms must be dense; a stack without terms may also be of integers with zero points.
   std::array<Term, 3> terms;
   WeightStack stack;
   static constexpr int kMostMatrices = 4;

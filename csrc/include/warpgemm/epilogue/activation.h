@@ -112,7 +112,7 @@ constexpr bool contains(ActivationSet set, Activation activation) {
          (activation != Activation::Relu2 && activation != Activation::Sigmoid && activation != Activation::Tanh);
 }
 
-// Of any epilogue, whether or not it has one.
+// An epilogue's member `activation`, or None if it has no such member.
 constexpr Activation activation_of(const auto& epilogue) {
   if constexpr (requires { Activation{epilogue.activation}; }) return epilogue.activation;
   return Activation::None;

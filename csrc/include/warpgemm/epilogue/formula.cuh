@@ -12,14 +12,14 @@
 
 namespace warpgemm::epilogue {
 
-// Of the inputs that follow the products.
+// Describes the inputs that follow the products.
 template <class Functor, int Products>
 struct FormulaTensors {
   static constexpr int kCount = sizeof(Functor::kInputs) / sizeof(Slot) - Products;
 
   static constexpr Slot slot(int tensor) { return Functor::kInputs[Products + tensor]; }
 
-  // Of those of a span, before the tensor `end`.
+  // The number of tensors of a span that come before the tensor `end`.
   static constexpr int count(Span span, int end = kCount) {
     return end == 0 ? 0 : count(span, end - 1) + (slot(end - 1).span == span ? 1 : 0);
   }

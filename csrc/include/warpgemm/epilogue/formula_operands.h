@@ -19,7 +19,7 @@ enum class Span : std::uint8_t { Scalar, Column, Row, Tile };
 // One of a formula's inputs or outputs.
 struct Slot {
   Span span;
-  bool is_wide;  // fp32, and not the type of the operands
+  bool is_wide;  // stored as fp32, rather than in the type of the operands
 };
 
 inline constexpr int kMostOfEachSpan = 4;

@@ -78,7 +78,7 @@ struct Linear : Defaults {
   }
 };
 
-// Only rounds the accumulator: the end of the pass that adds up a split-K workspace.
+// Only rounds the accumulator. It ends the pass that adds up a split-K workspace, if there is nothing else to apply.
 struct Store : Defaults {
   TileOutput<"output"> output;
 

@@ -1,4 +1,5 @@
-// The epilogues of a language model's output layer, whose rows are tokens and whose columns are the vocabulary's words.
+// The epilogues of a language model's output layer, whose rows are tokens and whose columns are the vocabulary's
+// entries, here called words.
 //
 // Both treat a token's target apart from its other words. When the target's probability is near 1, its gradient is
 // then minus the others' sum, instead of a difference that cancels.
@@ -46,7 +47,7 @@ struct OutputLayer : Defaults {
   }
 };
 
-// Reduces the logits to their statistics, and stores none of them.
+// Reduces the logits to their statistics. It never stores the logits, but may store their exponentials.
 struct Logits : OutputLayer {
   static constexpr std::string_view kName = "logits";
 
@@ -83,7 +84,7 @@ struct Logits : OutputLayer {
   }
 };
 
-// Makes the logits again, and stores their gradient. With d = logit - log_sum, that is the cap's slope times
+// Recomputes the logits, and stores their gradient. With d = logit - log_sum, that is the cap's slope times
 //
 //   of_target + of_all                                 at the target
 //   exp(d) * (of_others + of_logs * d) + of_all        elsewhere

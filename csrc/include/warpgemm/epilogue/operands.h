@@ -143,7 +143,7 @@ struct Defaults {
   // With two, the main loop also multiplies by Problem::b2, and a thread holds both results for each of its outputs.
   static constexpr int kAccumulators = 1;
   static constexpr InputOrder kInputOrder = InputOrder::ByOperand;
-  // Whether the Hopper kernel is built without the direct accesses that serve unless `can_use_tma`.
+  // Whether its Hopper kernels are built without DirectIo, and so serve only the calls that satisfy `can_use_tma`.
   static constexpr bool kRequiresTma = false;
   // Whether its outputs' rows have room up to a whole vector, which TMA then fills.
   static constexpr bool kHasPaddedRows = false;

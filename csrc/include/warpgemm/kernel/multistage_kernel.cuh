@@ -64,7 +64,7 @@ class MultistageKernel {
     return launch_by(problem, epilogue, queue, arguments, kernel::launch<MultistageKernel>);
   }
 
-  // It ends in `start(params, grid, queue)`.
+  // Like `launch`, but hands the parameters to `start(params, grid, queue)`, as a kernel that NVRTC compiled needs.
   static cudaError_t launch_by(Problem problem, Epilogue epilogue, const Queue& queue, const Arguments& arguments,
                                auto start) {
     if (problem.has_terms_or_stack() || problem.groups.gathered_rows != nullptr) return cudaErrorInvalidValue;

@@ -7,7 +7,7 @@ namespace warpgemm::kernel {
 
 struct Queue {
   int device;    // must be the current one
-  int sm_count;  // that a persistent grid may fill
+  int sm_count;  // the number of SMs that a persistent grid may fill
   cudaStream_t stream;
   // Whether it uses programmatic dependent launch, which needs code that was built for Sm90 or later.
   bool starts_early = false;

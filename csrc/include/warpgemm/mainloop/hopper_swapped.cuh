@@ -17,8 +17,8 @@
 
 namespace warpgemm::mainloop {
 
-// A Config is as for mainloop/hopper.cuh, without Cluster and kStages. Its Tile is the highest one, and it also gives:
-//   kFewestRows     the lowest tile
+// A Config is as for mainloop/hopper.cuh, without Cluster and kStages. Its Tile is the tallest one, and it also gives:
+//   kFewestRows     the rows of the shortest tile
 //   kPipelineBytes  the shared memory for the stages
 template <class ConfigType, class ElementType, Major MajorA, Major MajorB, int Accumulators,
           class DelayInjection = arch::NoDelays>
@@ -71,7 +71,7 @@ struct HopperSwapped
     WARPGEMM_DEVICE Producer(const Loader& loader, Storage storage, int index)
         : loader_(loader), storage_(storage), index_(index) {}
 
-    // A low tile's k-tile lasts only 200 cycles, so all that can be is worked out before the loop.
+    // A short tile's k-tile lasts only 200 cycles, so as much as possible is computed before the loop.
     WARPGEMM_DEVICE void load(OperandOrigins tile, scheduler::KRange k, int rank) {
       const Stages pipeline = storage_.pipeline(loader_);
       loader_.each_segment(tile, k, rank, [&](auto boxes, int k_tiles) {
@@ -108,7 +108,7 @@ struct HopperSwapped
 
     WARPGEMM_DEVICE void multiply(Accumulator& acc, RowSums& /*row_sums*/, int k_tiles, auto prepare_epilogue) {
       prepare_epilogue();
-      // Left undefined, the columns that a low tile does not use would stay live from one tile to the next, and spill.
+      // Left undefined, a short tile's unused columns would stay live from one tile to the next, and spill.
       acc = {};
       for (auto& fragment : acc.fragments) arch::pin_registers(fragment.values);
       if (kIsPingPong) turns_.wait_for_turn();

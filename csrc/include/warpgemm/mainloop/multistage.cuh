@@ -16,7 +16,7 @@ namespace warpgemm::mainloop {
 //   WarpTile    a warp's M x N
 //   kStages     the number of stages in shared memory
 //   kMinBlocks  the blocks that should fit an SM, which bounds each thread's registers
-//   kGathers    whether operands are loaded element by element, with any strides and alignment, and not in vectors
+//   kGathers    whether operands, which must then be 16-bit, are loaded element by element, with any strides
 //   kLoadsWords if it has this member, MN-major operands are loaded in words of 4 bytes, and need only that alignment
 // The Policy (warp::SimtPolicy, WmmaPolicy, MmaSyncPolicy, ScaledMmaPolicy or PackedMmaPolicy) names the instruction
 // and the element type. For two Accumulators it must interleave its warps along N.

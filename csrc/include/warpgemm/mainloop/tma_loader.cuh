@@ -22,7 +22,7 @@ concept StageLoader = requires(Type loader, const Problem& problem, OperandOrigi
   { loader.arriving_bytes(tile) } -> std::same_as<int>;
   loader.load(stage, tile, k_tile, rank, full);
   loader.prefetch_maps();
-  loader.prefetch_a(tile, k_tile, rank);  // these two bring a k-tile as far as L2
+  loader.prefetch_a(tile, k_tile, rank);  // these two prefetch a k-tile into L2
   loader.prefetch_b(tile, k_tile, rank);
 };
 

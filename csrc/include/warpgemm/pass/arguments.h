@@ -7,32 +7,32 @@ namespace warpgemm::pass {
 
 // An accumulator that is already in memory, for an epilogue to be applied to.
 struct StoredAccumulator {
-  Extent extent;         // for epilogue::Store, the batch is the parts of a split-K workspace; otherwise it is 1
+  Extent extent;         // the batch counts the parts of a split-K workspace, and is otherwise 1
   Matrix first, second;  // the second is for an epilogue that takes two
 };
 
 // A packed or scaled weight, and its dense form of n x k.
 struct Unpacking {
-  Problem weight;  // of which n, k, b and the packing are used
+  Problem weight;  // of which n, k, b, packing, metadata and group are used
   Matrix scales;   // fp32, 1 x n; for a weight that has no metadata
   Matrix dense;
   bool compresses = false;  // for a sparse weight: writes its values instead, from the positions that it keeps
 };
 
-// Of an 8-bit type, as quantization uses it.
+// The largest magnitude that quantization gives a value of an 8-bit type.
 WARPGEMM_HOST_DEVICE constexpr float largest_value(DataType type) {
   if (type == DataType::Int8) return 127;
   return type == DataType::Float8E4M3 ? 448 : 57344;
 }
 
-// Rows that were divided by their scales, and rounded. A scale takes the largest magnitude under it to the type's.
+// Rows that were divided by their scales, and rounded. A scale is the absmax of its values over largest_value.
 struct EightBits {
   Matrix values;
   Matrix scales;           // fp32, with a row for each row
   bool in_blocks = false;  // whether each packed::kScaledBlock columns have their own; otherwise there is one
 };
 
-// There must be some columns.
+// Quantizes a matrix, which must have at least one column, to 8 bits.
 struct RowQuantization {
   int rows = 0, columns = 0;
   Matrix values;

@@ -114,7 +114,7 @@ struct RotateHeadsKernel {
     }
   };
 
-  // Meanwhile the `next` run keeps memory busy, on its way to L2.
+  // Transforms the heads of `own`, and prefetches those of `next` into L2 to keep memory busy.
   static WARPGEMM_DEVICE void transform(const Params& params, const RotateHeads::Part& part, Run own, Run next,
                                         const Values& factors, Values& of_weight) {
     const RotateHeads& args = params.args;

@@ -57,7 +57,7 @@ struct GatherTokensKernel : WarpForEach {
   }
 };
 
-// A lane takes a token, and the block's warps divide its runs.
+// A lane takes a token, and the block's warps divide its runs: the partial results for each kReducedColumns logits.
 struct CombineRunsKernel {
   using Params = CombineRuns;
   using Softmax = epilogue::OnlineSoftmax;

@@ -10,7 +10,7 @@
 
 namespace warpgemm::pass {
 
-// A thread's share of a row: every vector that is a whole group further on. Those outside the matrix are zeros.
+// A thread's share of a row: vectors at a stride of the group's size. Those outside the matrix are zeros.
 template <int Vectors>
 struct RowShare {
   int row, first_column, column_step, columns;  // `columns` is zero if the thread has no row
@@ -25,7 +25,7 @@ struct RowShare {
       to[v] = Vector<Element>::load_if(from && has(v), from.row_start<Element>(row) + column(v));
   }
 
-  // Of the row that is so many further on.
+  // Prefetches the same share of the row that is `rows` further down.
   template <class Element>
   WARPGEMM_DEVICE void prefetch(const Matrix& from, int rows) const {
 #pragma unroll
@@ -224,7 +224,7 @@ struct NormBackwardKernel {
     share.load(stored_x, args.x);
     share.load(grad_y, args.grad_y);
     share.load(grad_sum, args.grad_sum);
-    // No registers are left for the next row, so it keeps memory busy on its way to L2.
+    // No registers are left to load the next row, so it is prefetched into L2 to keep memory busy.
     if (const int step = static_cast<int>(gridDim.x) * group.count(); step < formula.rows - share.row) {
       share.template prefetch<Input>(args.x, step);
       share.template prefetch<Output>(args.grad_y, step);

@@ -8,7 +8,7 @@
 
 namespace warpgemm::pass {
 
-// The fewest threads, from `needed` on, that are a part of a warp for shuffles or else whole warps.
+// Rounds `needed` threads up to a power of two within a warp, as shuffles need, or else to whole warps.
 inline int row_group_size(int needed) {
   return needed <= kWarpSize ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(needed)))
                              : round_up(needed, kWarpSize);

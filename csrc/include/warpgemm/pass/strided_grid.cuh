@@ -1,4 +1,4 @@
-// Deals the items of an element-wise kernel out among its threads: one each, unless there are more than a grid holds.
+// The grid-stride loop of an element-wise kernel. Each thread has one item, unless there are more than a grid holds.
 #pragma once
 
 #include <algorithm>

@@ -22,7 +22,7 @@
 
 namespace warpgemm::plan {
 
-// It counts tiles that only fill up a cluster.
+// The number of tiles, including those outside the output that only fill up a cluster.
 inline std::int64_t tile_count(const Kernel& kernel, const Problem& problem) {
   const auto along = [](int size, int tile, int cluster) {
     return std::int64_t{ceil_div(size, tile * cluster)} * cluster;

@@ -42,9 +42,9 @@ struct Kernel {
 
   bool has_limits = false;             // it serves the problems that have limits, and no others
   Grouping grouping = Grouping::None;  // likewise
-  bool gathers = false;                // and likewise, the rows of a
-  bool takes_terms = false;            // which are never copied for it
-  bool takes_stack = false;            // likewise
+  bool gathers = false;                // likewise, for the problems that gather the rows of a
+  bool takes_terms = false;            // reads Problem::terms, which are never realigned for it
+  bool takes_stack = false;            // likewise for Problem::stack
   bool swaps_operands = false;         // so that tile_n runs along the instruction's M
 
   // Unless these are zero, its tile_m can be any multiple of `row_step` from `fewest_rows` on, in any cluster.

@@ -147,9 +147,10 @@ inline bool reads_terms_and_stack(const Kernel& kernel, const Problem& problem) 
   return reads;
 }
 
-// Lower is better. The newest instructions that the GPU has win whatever the size, so that a model's precision and
-// kernel family do not change with its batch; the estimate chooses only among those. From Sm80 they compete, unless the
-// request is for batch invariance: kernels with one instruction add each sum's terms in one order.
+// Lower is better, and the estimate chooses only among the kernels of the best rank. wgmma and mma.sync come before
+// WMMA, and that before SIMT, whatever the size, so that a model's precision and kernel family do not change with its
+// batch. Within a class, newer instructions come first. Those from Sm80 on share a rank, unless the request is for
+// batch invariance: kernels with one instruction add each sum's terms in one order.
 //
 // The exception is a thin output, which would leave most of any tile empty. There the dot-product kernel competes too.
 inline int rank(const Kernel& kernel, const Problem& problem, const Device& device, const Request& request) {

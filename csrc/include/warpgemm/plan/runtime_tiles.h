@@ -16,9 +16,9 @@ namespace warpgemm::plan {
 inline constexpr auto kClusters =
     std::to_array<RuntimeTile>({{}, {.cluster_m = 2}, {.cluster_n = 2}, {.cluster_m = 4}, {.cluster_n = 4}});
 
-// A wave takes as long as its tiles are high. So for each shape of cluster, and each of the few smallest numbers of
-// waves, it calls `use` with the lowest tile that covers the rows in that many. Before those comes the highest tile
-// that divides the rows evenly, whose last wave may be worth a launch of its own.
+// A wave's time grows with the height of its tiles. So for each shape of cluster, and each of the few smallest numbers
+// of waves, it calls `use` with the shortest tile that covers the rows in that many. Before those comes the tallest
+// tile that divides the rows evenly, whose last wave may be worth a launch of its own.
 template <class Use>
 void each_runtime_tile(const Kernel& kernel, const Problem& problem, const Device& device, Use use) {
   constexpr int kWaveCounts = 3;

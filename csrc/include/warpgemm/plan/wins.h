@@ -66,7 +66,8 @@ struct Wins {
 // Whether PyTorch has a kernel for grouped products. Elsewhere it waits for the groups' sizes, and loops over them.
 constexpr bool aten_has_grouped_kernel(int capability) { return capability / 10 == 9 || capability / 10 == 10; }
 
-// For a GPU without a profile. Only the wgmma kernels have been measured against cuBLAS.
+// For a GPU without a profile. Only the wgmma kernels have been measured against cuBLAS. Without them, ours take only
+// the experts' products, on the GPUs where PyTorch would loop over the groups.
 constexpr Wins presumed_wins(int capability, bool has_wgmma) {
   if (has_wgmma) return Wins::everywhere();
   Wins wins;

@@ -1,7 +1,7 @@
 // The scheduler of a grouped product, for either main loop. core/groups.h describes the windows that it points into.
 //
-// The tiles are numbered group after group, and each cluster takes every tile that is a whole grid further on. So the
-// grid does not depend on the groups' sizes, and a block learns them as it passes their ends.
+// The tiles are numbered group after group, and each cluster takes its tiles in a grid-stride loop. So the grid does
+// not depend on the groups' sizes, and a block learns them as it passes their ends.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-// The scheduler of a persistent grid, which has no more blocks than fit the GPU at once. Each cluster takes the tile
-// of its own number, and from there on every tile that is a whole grid further.
+// The scheduler of a persistent grid, which has no more blocks than fit the GPU at once. Each cluster takes its tiles
+// in a grid-stride loop, which starts at the cluster's own number.
 #pragma once
 
 #include <algorithm>

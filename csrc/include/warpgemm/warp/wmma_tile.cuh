@@ -34,7 +34,7 @@ class WmmaTile {
   static constexpr int kRows = WarpShape::kM / InstructionShape::kM, kColumns = WarpShape::kN / InstructionShape::kN;
 
  public:
-  // Only WMMA knows which lane holds which element: epilogue::WmmaIterator finds out through shared memory.
+  // Only WMMA knows which lane holds which element: epilogue::WmmaIterator reads them through shared memory.
   struct Accumulator {
     using Acc = AccOf<Element>;
     typename Instruction::FragmentC fragments[kRows][kColumns];

@@ -1,4 +1,4 @@
-// The same for the CUDA toolkit's headers: the tensor map and the 16-bit types.
+// Stands in for the CUDA toolkit's headers under NVRTC: it defines the tensor map and the 16-bit types.
 #pragma once
 
 #include "warpgemm/arch/nvrtc/standard.h"

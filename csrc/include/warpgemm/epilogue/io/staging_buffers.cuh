@@ -131,7 +131,7 @@ class LoadBuffers {
   WARPGEMM_DEVICE LoadBuffers(Team team, arch::SharedAddress buffers, arch::Mbarrier loaded)
       : team_(team), buffers_(buffers), loaded_(loaded) {}
 
-  // Fills every buffer, and if it `prefetches`, brings the remaining boxes as far as L2.
+  // Fills every buffer. With `prefetches`, it also prefetches the remaining boxes into L2.
   template <class Boxes>
   WARPGEMM_DEVICE void start(Boxes boxes, int count, bool prefetches) const {
     arch::fence_for_tma();  // every lane has read the last tile's boxes
