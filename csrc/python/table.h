@@ -1,15 +1,14 @@
-// The kernel table and the cost model in Python, for `python -m warpgemm info`, the tests and the benchmarks.
+// The kernel table and the cost model in Python, for `python -m warpgemm info` and `tune`, the tests and the
+// benchmarks.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
+#include <map>
+#include <string>
 #include <tuple>
 
 #include "warpgemm/plan/kernel.h"
-
-#include <map>
-#include <string>
-
 #include "warpgemm/plan/planner.h"
 
 namespace warpgemm::ops {

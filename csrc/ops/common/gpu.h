@@ -25,7 +25,8 @@ class Gpu {
   // The tensor is empty unless `is_wanted`.
   [[nodiscard]] Tensor allocate(c10::IntArrayRef sizes, at::ScalarType dtype, bool is_wanted = true) const;
 
-  // Raises if there are too many tiles to number, or if the request is refused and the caller has no alternative.
+  // Raises if there are too many tiles to number, if the request is refused and the caller has no alternative, or if it
+  // asks for both batch invariance and ATen's products.
   [[nodiscard]] plan::Launches plan(const Problem& problem, const plan::EpilogueSummary& epilogue,
                                     plan::Request request, bool has_alternative) const;
 
@@ -35,6 +36,15 @@ class Gpu {
     launch(launches.first, launches.first_part(problem), &epilogue);
     const auto rest = epilogue::part_from(epilogue, launches.cut);
     launch(launches.last_wave, launches.last_part(problem), &rest);
+  }
+
+  // Plans a product and launches it. Returns false if it is left to ATen, or if no kernel has it and meets the request.
+  [[nodiscard]] bool try_launch(const Problem& problem, const epilogue::Epilogue auto& epilogue, DataType results,
+                                const plan::Request& request) const {
+    const auto summary = plan::EpilogueSummary::of(epilogue, problem.output_extent(), results);
+    const plan::Launches launches = plan(problem, summary, request, /*has_alternative=*/true);
+    if (launches.first.kernel != nullptr) launch(launches, problem, epilogue);
+    return launches.first.kernel != nullptr;
   }
 
   // Launches one of the passes of kernels/passes.h.

@@ -96,8 +96,9 @@ struct PackedMoe {
   [[nodiscard]] Tensor cuda() const {
     const std::int64_t columns = hidden().expect_int(), step = first.scheme == Scheme::Float8Block ? first.group : 4;
     const bool is_aligned = 2 * columns % step == 0 && out_features().expect_int() % step == 0;
+    const plan::Request any_of_ours{.op_class = OpClass::TensorOp, .arch = request.arch};  // a profile is of dense ones
     if (extent_of(x).rows == 0 || !is_aligned || index.numel() == 0 || x.numel() == 0 || down.values.numel() == 0 ||
-        !has_grouped_kernels(x, request))
+        !has_grouped_kernels(x, any_of_ours))
       return reference();
     const Routing routing(index, experts);
     const Tensor both = multiply(routing, {.gate = routing.gather(x)}, first, first_order);
@@ -106,7 +107,7 @@ struct PackedMoe {
     return routing.combine(multiply(routing, hidden_rows, down, down_order), weight);
   }
 
-  // The input is gated if it has an `up`. The result is undefined if this GPU has no kernel for the scheme.
+  // The input is gated if it has an `up`. The result is undefined if no kernel of ours is to multiply this scheme.
   [[nodiscard]] Tensor multiply(const Routing& routing, Gate input, PackedWeight packed, const Tensor& orders) const {
     const bool quantizes = quantizes_input(packed.scheme);
     if (input.up.defined() && (!quantizes || orders.defined())) input = {.gate = input.cuda()};
@@ -127,7 +128,7 @@ struct PackedMoe {
     const Tensor results = routing.allocate_rows(columns, x.scalar_type());
     const auto launch = [&](auto epilogue) {
       epilogue.output = matrix_of(results);
-      return launch_grouped(routing.gpu(), problem, epilogue, data_type(x.scalar_type()), request) ? results : Tensor();
+      return routing.gpu().try_launch(problem, epilogue, data_type(x.scalar_type()), request) ? results : Tensor();
     };
     if (packed.group != 0) return launch(epilogue::Linear<>{});
     return quantizes ? launch(epilogue::RowScaled{{}, matrix_of(a_scale), b_scale})
