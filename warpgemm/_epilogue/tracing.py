@@ -32,6 +32,7 @@ _READS_SHAPE = {
     "size",
     "dim",
     "numel",
+    "nbytes",
     "nelement",
     "stride",
     "__len__",

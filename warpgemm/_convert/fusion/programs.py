@@ -41,15 +41,20 @@ def _name_of(layer: fx.Node) -> str:
 
 
 def _formula(fusion: Fusion) -> str:
+    """A submodule that holds all of its layers is named once."""
+    owners = [_name_of(layer).rpartition(".")[0] for layer in (fusion.gate, fusion.up, fusion.down) if layer]
+    owner = owners[0] if len(owners) > 1 and len(set(owners)) == 1 else ""
+
     def call(layer: fx.Node, argument: str) -> str:
-        return f"{_name_of(layer)}({argument})"
+        return f"{_name_of(layer).removeprefix(f'{owner}.')}({argument})"
 
     text = call(fusion.gate, "x")
     if fusion.gate_half is not None:
         text = f"{fusion.activation}-gated halves of {text}"
     elif fusion.activation:
         text = f"{fusion.activation}({text})" + (f" * {call(fusion.up, 'x')}" if fusion.up else "")
-    return (call(fusion.down, text) if fusion.down else text) + (" + residual" if fusion.residual else "")
+    text = (call(fusion.down, text) if fusion.down else text) + (" + residual" if fusion.residual else "")
+    return f"{owner}: {text}" if owner else text
 
 
 class _ModuleRewriter(Rewriter):

@@ -85,7 +85,7 @@ class Pipeline {
   // Consumer warp: waits for a stage's data.
   WARPGEMM_DEVICE void wait(State at) const { Delays::wait(full_[at.stage], at.parity); }
 
-  // Consumer warp: has finished reading a stage. It tells each block of the cluster, without a branch: a low tile's
+  // Consumer warp: has finished reading a stage. It tells each block of the cluster, without a branch: a short tile's
   // k-tile is so short that one would show.
   WARPGEMM_DEVICE void release(int stage, bool is_due = true) const {
     Delays::pause();
