@@ -155,8 +155,9 @@ def cases(suite: str) -> Iterator[Case]:
     elif suite == "act_order":
         rivals = {"without it": lambda x, _w, _, layer: layer(x)}
         for m in (1, *ROWS):
+            work = f"{m} rows" if m > 1 else "1 row"
             yield from _cases(
-                suite, f"{m} rows", (m,), 4, ours=_layer, prepare=_act_order, rivals=rivals, inexact=tuple(rivals)
+                suite, work, (m,), 4, ours=_layer, prepare=_act_order, rivals=rivals, inexact=tuple(rivals)
             )
     else:
         rivals = {

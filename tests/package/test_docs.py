@@ -71,7 +71,8 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_each_link_leads_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", read(page)):
+    prose = re.sub("```.*?```", "", read(page), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", prose):
         path = (ROOT / page).parent / target if target else ROOT / page
         assert path.exists(), target
         assert not anchor or anchor in anchors(path), f"{target}#{anchor}"

@@ -116,7 +116,8 @@ struct Hopper : WarpRoles<ConfigType::kSchedule, Swapped<typename ConfigType::Ti
   using RowSums =
       std::conditional_t<kSumsRows, warp::RowSums<Element, typename Operands::LayoutA, Accumulator::kFragments, 64>,
                          warp::NoRowSums>;
-  using Stages = Pipeline<(Roles::kCopyingWarps > 0) ? 1 : Roles::kProducerWarps, (kMulticastSize > 1), Delays>;
+  using Stages = Pipeline<(Roles::kCopyingWarps > 0) ? 1 : Roles::kProducerWarps, (kMulticastSize > 1), Delays,
+                          /*LanesRead=*/kIsBlockScaled<Element>>;
   static_assert(StageLoader<Loader>);
   static_assert(!(kIsPingPong && GroupTile::kIsSynchronous), "it needs another consumer's products to fill its waits");
 

@@ -30,7 +30,8 @@ struct PipelineState {
 // the stages are dealt out among the `Producers` warps. Dealing out k-tiles instead would let a warp miss a phase.
 //
 // With `MayMulticast`, `cluster_size` must be that of the launch. Otherwise it is 1, even in a cluster that splits K.
-template <int Producers, bool MayMulticast, class Delays>
+// `LanesRead` says that the consumers' lanes read a part of each stage themselves, and not only through wgmma.
+template <int Producers, bool MayMulticast, class Delays, bool LanesRead = false>
 class Pipeline {
  public:
   using State = PipelineState;
@@ -45,7 +46,7 @@ class Pipeline {
     arch::by_one_lane([&] {
       for (int stage = Producers > 1 ? producer : 0; stage < stages_; stage += Producers) {
         full_[stage].init(filling_arrivals);
-        empty_[stage].init(reading_warps * cluster_size_);
+        empty_[stage].init(reading_warps * (cluster_size_ + (LanesRead ? kWarpSize : 0)));
       }
     });
   }
@@ -89,6 +90,7 @@ class Pipeline {
   // k-tile is so short that one would show.
   WARPGEMM_DEVICE void release(int stage, bool is_due = true) const {
     Delays::pause();
+    if (LanesRead) empty_[stage].arrive(is_due);  // after __syncwarp one lane would do, but racecheck cannot see that
     const int lane = arch::lane_id();
     const bool arrives = is_due && lane < cluster_size_;
     MayMulticast ? empty_[stage].arrive_in_block(lane & (cluster_size_ - 1), arrives) : empty_[stage].arrive(arrives);

@@ -116,7 +116,6 @@ class Float8WgmmaTile {
       }
       arch::pin_registers(total);
     }
-    if constexpr (!std::is_void_v<Scales>) __syncwarp();  // all lanes have read their scales before one frees the stage
   }
 
  private:
