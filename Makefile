@@ -107,8 +107,11 @@ release-check:
 gpu: $(ENVIRONMENT)
 	@"$(PYTHON)" -c 'import sys, torch; torch.cuda.is_available() or sys.exit("this check needs a GPU, and none was found")'
 
+# The largest tensors come alone, since they would be skipped while other processes hold the memory.
+HUGE = tests/linear/test_huge.py
 check-tests: gpu build $(NATIVE_TESTS)
-	OMP_NUM_THREADS=1 "$(PYTHON)" -m pytest -m gpu --numprocesses=auto --maxprocesses=16 --dist=worksteal $(ARGS)
+	OMP_NUM_THREADS=1 "$(PYTHON)" -m pytest -m gpu --ignore $(HUGE) --numprocesses=auto --maxprocesses=16 --dist=worksteal $(ARGS)
+	"$(PYTHON)" -m pytest $(HUGE) $(ARGS)
 
 check-stored: gpu build
 	"$(PYTHON)" -m pytest -m stored $(ARGS)

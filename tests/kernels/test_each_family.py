@@ -42,9 +42,12 @@ def products():
 
 @pytest.mark.parametrize(("index", "is_aligned"), list(products()))
 def test_a_product(index, is_aligned):
-    with wg.leave_sms_free(torch.cuda.get_device_properties().multi_processor_count - 4):  # a block takes several tiles
+    kernel, spare_sms = _C._kernels()[index], torch.cuda.get_device_properties().multi_processor_count - 4
+    avoids_tma = kernel.has_limits and kernel.instruction == "mma.sync"  # in the loss's other products
+    # With four SMs, a block takes several tiles.
+    with wg.leave_sms_free(spare_sms), wg.use_arch(wg.Arch.Sm80) if avoids_tma else nullcontext():
         check_kernel(index, is_aligned)
-    if _C._kernels()[index].can_split_in_cluster:
+    if kernel.can_split_in_cluster:
         check_kernel(index, is_aligned, split=3)
 
 
