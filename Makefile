@@ -52,12 +52,13 @@ toolkit: $(ENVIRONMENT)
 build: toolkit
 	"$(PYTHON)" setup.py --quiet build_ext --inplace
 
-# In a folder of its own, since its objects are for other architectures than the checkout's.
+# In a folder of its own, since its objects are for other architectures than the checkout's. Without --skip-build,
+# everything would be compiled twice. The warning is about a step of setuptools' own.
 WHEEL_ARCHITECTURES ?= 8.0 8.6 8.9 9.0 10.0 12.0+PTX
 wheel: toolkit
 	rm -rf build/wheel/lib.*
-	WARPGEMM_KERNELS= TORCH_CUDA_ARCH_LIST="$(WHEEL_ARCHITECTURES)" "$(PYTHON)" setup.py --quiet \
-	  egg_info --tag-build "$$("$(PYTHON)" -m buildsupport.wheel)" build --build-base build/wheel bdist_wheel --dist-dir dist
+	WARPGEMM_KERNELS= TORCH_CUDA_ARCH_LIST="$(WHEEL_ARCHITECTURES)" "$(PYTHON)" -W "ignore:setup.py install" setup.py --quiet \
+	  egg_info --tag-build "$$("$(PYTHON)" -m buildsupport.wheel)" build --build-base build/wheel bdist_wheel --skip-build
 
 lint: toolkit $(LINTERS)
 	"$(PYTHON)" -m ruff check .
