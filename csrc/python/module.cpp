@@ -141,7 +141,7 @@ PyObject* call_layer(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_
   PyObject* const weight = PyDict_GetItem(given[1], kWeight);
   PyObject* const bias = PyDict_GetItem(given[1], kBias);
   const auto is_plain = [](PyObject* value) { return value != nullptr && THPVariable_CheckExact(value); };
-  if (!is_plain(given[0]) || !is_plain(weight) || !(bias == Py_None || is_plain(bias))) Py_RETURN_NONE;
+  if (!is_plain(given[0]) || !is_plain(weight) || (bias != Py_None && !is_plain(bias))) Py_RETURN_NONE;
 
   // Copies, since another thread may replace the parameters once the lock is released.
   const Tensor own_weight = THPVariable_Unpack(weight);
@@ -190,7 +190,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("_describe_gpu", torch::wrap_pybind_function(describe_gpu));
   module.def("_routes_on", torch::wrap_pybind_function(routes_on));
   static std::array<PyMethodDef, 2> plain_functions{
-      {{"_call_layer", std::bit_cast<PyCFunction>(&call_layer), METH_FASTCALL, nullptr}}};
+      {{"_call_layer", std::bit_cast<PyCFunction>(&call_layer), METH_FASTCALL, nullptr}}};  // NOLINT(*-pointer-cast)
   if (PyModule_AddFunctions(module.ptr(), plain_functions.data()) != 0) throw py::error_already_set();
   module.def("_assume_architecture", torch::wrap_pybind_function(assume_architecture));
   module.attr("_ACTIVATIONS") =

@@ -31,7 +31,7 @@ struct FormulaOperands : Defaults {
   static constexpr int kAccumulators = Products;
 
   template <unsigned Bits, int Number>
-  static constexpr Precision kOf = (Bits >> Number & 1U) != 0 ? Precision::Accumulator : Precision::Result;
+  static constexpr Precision kOf = (Bits >> unsigned{Number} & 1U) != 0 ? Precision::Accumulator : Precision::Result;
 
   PerColumn<"column0", kOf<WideColumns, 0>> column0;
   PerColumn<"column1", kOf<WideColumns, 1>> column1;

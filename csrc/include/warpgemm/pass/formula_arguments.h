@@ -12,7 +12,7 @@ namespace warpgemm::pass {
 struct FormulaArguments {
   static constexpr int kMostMatrices = 11;  // two products, eight tensors, and the incoming gradient
   static constexpr int kThreads = 256, kBlockRows = 64, kBlockColumns = 256;
-  static constexpr int kSharedBytes = kThreads / kWarpSize * kBlockColumns * sizeof(float);
+  static constexpr int kSharedBytes = kThreads / kWarpSize * kBlockColumns * int{sizeof(float)};
 
   int rows = 0, columns = 0;
   Matrix inputs[kMostMatrices], outputs[kMostMatrices];

@@ -44,7 +44,7 @@ struct Wins {
 
   [[nodiscard]] bool has(ProductKind kind, std::int64_t rows = 0) const {
     const auto band = std::ranges::lower_bound(kBandRows, rows) - kBandRows.begin();
-    return (bands.at(static_cast<std::size_t>(kind)) >> band & 1U) != 0;
+    return (bands.at(static_cast<std::size_t>(kind)) >> band & 1U) != 0;  // NOLINT(bugprone-signed-bitwise)
   }
 
   // For a dense product of floats.
