@@ -15,10 +15,19 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def run(*command: str | Path, cwd: Path) -> str:
+# NVRTC needs no GPU, but only a call on one would reach it through the public functions.
+COMPILE_AN_EPILOGUE = """
+import torch, warpgemm as wg
+from warpgemm._epilogue import compiler, source
+x = torch.ones(8, 8, dtype=torch.bfloat16)
+assert compiler.compile_source(source.kernel(wg.epilogue(torch.tanh).explain(x, x).source, 1, 0), 90)
+"""
+
+
+def run(*command: str | Path, cwd: Path, **variables: str) -> str:
     """Its output. Stops, with that output, if the command fails."""
     print("+", *command, flush=True)
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
     result = subprocess.run(command, cwd=cwd, env=environment, stdout=subprocess.PIPE, text=True, check=False)
     if result.returncode != 0:
         sys.exit(f"{result.stdout}\nthat command failed with status {result.returncode}")
@@ -32,25 +41,31 @@ class Sandbox:
         self.folder, self.clone = folder, folder / "clone"
         run("git", "clone", "--quiet", ROOT, self.clone, cwd=folder)
         venv.create(folder / "environment", with_pip=True)
+        self.variables: dict[str, str] = {}
+
+    def hide_compilers(self) -> None:
+        """From now on, only the environment's own programs are found."""
+        nowhere = str(self.folder / "nowhere")
+        self.variables = {"PATH": str(self.folder / "environment" / "bin"), "CUDA_HOME": nowhere, "CUDA_PATH": nowhere}
 
     def python(self, *arguments: str | Path, cwd: Path | None = None) -> str:
         """The environment's."""
-        return run(self.folder / "environment" / "bin" / "python", *arguments, cwd=cwd or self.folder)
+        return run(self.folder / "environment" / "bin" / "python", *arguments, cwd=cwd or self.folder, **self.variables)
 
     def install(self, *arguments: str | Path) -> None:
         """Into the environment."""
         self.python("-m", "pip", "install", *arguments)
 
-    def package(self, kind: str) -> Path:
-        """A "wheel" or an "sdist", made by the interpreter that runs this script."""
-        code = f"import sys; from setuptools import build_meta; build_meta.build_{kind}(sys.argv[1])"
-        run(sys.executable, "-c", code, self.folder / "dist", cwd=self.clone)
-        (made,) = (self.folder / "dist").iterdir()
+    def package(self, *command: str) -> Path:
+        """The one file that the command makes in the clone's `dist`."""
+        run(*command, cwd=self.clone)
+        (made,) = (self.clone / "dist").iterdir()
         return made
 
     def check_installation(self) -> None:
-        """It runs, and has every source file, header and piece of type information."""
+        """It runs the demo, compiles an epilogue, and has every source file, header and piece of type information."""
         print(self.python("-m", "warpgemm", "info"), self.python("-m", "warpgemm"), sep="")
+        self.python("-c", COMPILE_AN_EPILOGUE)
         self.python("-m", "pip", "check")
         headers = Path(self.python("-c", "import warpgemm; print(warpgemm.include_dir())").strip())
         for source, installed in (("warpgemm", headers.parent), ("csrc/include", headers)):
@@ -61,14 +76,17 @@ class Sandbox:
 
 def wheel(sandbox: Sandbox) -> None:
     """pip must choose the torch that the wheel was built for, or else importing fails."""
-    sandbox.install(sandbox.package("wheel"))
+    made = sandbox.package("make", "wheel", f"PYTHON={sys.executable}", "WHEEL_ARCHITECTURES=9.0")
+    sandbox.hide_compilers()
+    sandbox.install(made, f"transformers=={version('transformers')}")
     sandbox.check_installation()
 
 
 def sdist(sandbox: Sandbox) -> None:
     """Against a torch that is already installed, as the README shows."""
     sandbox.install(f"torch=={version('torch').partition('+')[0]}", "setuptools>=77", "ninja")
-    sandbox.install("--no-build-isolation", sandbox.package("sdist"))
+    made = sandbox.package(sys.executable, "-c", "from setuptools import build_meta; build_meta.build_sdist('dist')")
+    sandbox.install("--no-build-isolation", made)
     sandbox.check_installation()
 
 
