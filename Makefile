@@ -32,7 +32,7 @@ demo: build
 	"$(PYTHON)" -m warpgemm $(ARGS)
 
 test: build $(NATIVE_TESTS)
-	"$(PYTHON)" -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 "$(PYTHON)" -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 # Without the caching allocator, each tensor is an allocation whose bounds the tools know. initcheck must see PyTorch's
 # kernels too, since they write our inputs. It does not see TMA's stores, and would report each read of their results.
