@@ -35,7 +35,8 @@ def products():
         for edges in ("aligned",) if kernel.is_lean else ("aligned", "unaligned"):
             is_staged = edges == "aligned" or kernel.epilogue.endswith("backward")
             by_tma = is_staged and kernel.instruction.startswith("wgmma") and kernel.results in ("fp16", "bf16")
-            by_tma = by_tma or kernel.is_grouped  # whose check runs other products beside its own
+            # These checks run other products beside the kernel's own.
+            by_tma = by_tma or kernel.is_grouped or (kernel.has_limits and kernel.instruction == "wgmma")
             marks = [*member.marks, *[pytest.mark.stores_by_tma] * by_tma]
             yield pytest.param(*member.values, edges == "aligned", id=f"{member.id}-{edges}", marks=marks)
 

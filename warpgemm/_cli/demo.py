@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -20,6 +21,7 @@ _NEW_TOKENS = 24
 def _peak_mib(work: timing.Work, on_gpu: bool) -> float:
     if on_gpu:
         return timing.peak_mib(work)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or the profiler logs the lack of a GPU as an error
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profiler:
         work()
     events = profiler.profiler.kineto_results.events()
