@@ -212,5 +212,6 @@ def are_known_equal(first: Tensor, second: Tensor) -> bool:
     return bool(one and other and one[1] == other[1] and (one[0], other[0]) == (first._version, second._version))
 
 
-# The first run of a compiled graph checks its ops, and refuses any class of tensor that is not in this list.
-runtime_wrappers.HANDLED_TYPES += (PackedTensor, PackedBuffer)  # type: ignore[attr-defined,assignment]
+# The first run of a compiled graph checks its ops. A torch that has this list refuses any other class of tensor.
+if hasattr(runtime_wrappers, "HANDLED_TYPES"):
+    runtime_wrappers.HANDLED_TYPES += (PackedTensor, PackedBuffer)
