@@ -18,6 +18,7 @@ HAS_GPU := $(wildcard /dev/nvidiactl /dev/dxg)
 NATIVE_TESTS := host own_activation own_epilogue $(if $(HAS_GPU),families guarded_allocator stress tensor_map two_files wmma)
 NATIVE_TESTS := $(addprefix build/tests/,$(NATIVE_TESTS))
 HEADERS := $(shell find csrc/include csrc/kernels -name '*.h' -o -name '*.cuh')
+IN_PARALLEL = --numprocesses=auto --maxprocesses=$(1) --dist=worksteal
 SANITIZERS := memcheck racecheck synccheck initcheck
 GPU_CHECKS := check-tests $(SANITIZERS) check-stored check-ptx check-figures
 PACKAGE_CHECKS := check-wheel check-sdist check-git
@@ -35,13 +36,14 @@ test: build $(NATIVE_TESTS)
 	OMP_NUM_THREADS=1 "$(PYTHON)" -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 # Without the caching allocator, each tensor is an allocation whose bounds the tools know. initcheck must see PyTorch's
-# kernels too, since they write our inputs. It does not see TMA's stores, and would report each read of their results.
+# kernels too, since they write our inputs. docs/building.md says which cases it cannot judge.
 sanitize: $(SANITIZERS)
 memcheck racecheck synccheck: KERNELS = --kernel-name kns=warpgemm
-initcheck: CASES = -m "not stores_by_tma"
+initcheck: CASES = -m "not misleads_initcheck"
 $(SANITIZERS): gpu build
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 PATH="$(TOOLKIT)/bin:$$PATH" compute-sanitizer --tool $@ --error-exitcode 1 \
-	  $(KERNELS) "$(PYTHON)" -m pytest tests/kernels/test_each_family.py $(CASES) $(ARGS)
+	OMP_NUM_THREADS=1 PYTORCH_NO_CUDA_MEMORY_CACHING=1 PATH="$(TOOLKIT)/bin:$$PATH" \
+	  compute-sanitizer --tool $@ --target-processes all --error-exitcode 1 $(KERNELS) \
+	  "$(PYTHON)" -m pytest tests/kernels/test_each_family.py $(CASES) $(call IN_PARALLEL,8) $(ARGS)
 
 bench: build
 	"$(PYTHON)" -m benchmarks $(ARGS)
@@ -111,7 +113,7 @@ gpu: $(ENVIRONMENT)
 # The largest tensors come alone, since they would be skipped while other processes hold the memory.
 HUGE = tests/linear/test_huge.py
 check-tests: gpu build $(NATIVE_TESTS)
-	OMP_NUM_THREADS=1 "$(PYTHON)" -m pytest -m gpu --ignore $(HUGE) --numprocesses=auto --maxprocesses=16 --dist=worksteal $(ARGS)
+	OMP_NUM_THREADS=1 "$(PYTHON)" -m pytest -m gpu --ignore $(HUGE) $(call IN_PARALLEL,16) $(ARGS)
 	"$(PYTHON)" -m pytest $(HUGE) $(ARGS)
 
 check-stored: gpu build

@@ -1,4 +1,7 @@
-"""A short run of each family of kernels, and of each pass between products. `make sanitize` runs this file."""
+"""A short run of each family of kernels, and of each pass between products. `make sanitize` runs this file.
+
+No case gives cuBLAS aligned 16-bit operands, because racecheck and initcheck cannot follow its Hopper kernels.
+"""
 
 import re
 from contextlib import nullcontext
@@ -37,7 +40,8 @@ def products():
             by_tma = is_staged and kernel.instruction.startswith("wgmma") and kernel.results in ("fp16", "bf16")
             # These checks run other products beside the kernel's own.
             by_tma = by_tma or kernel.is_grouped or (kernel.has_limits and kernel.instruction == "wgmma")
-            marks = [*member.marks, *[pytest.mark.stores_by_tma] * by_tma]
+            copies_part_of_a_vector = kernel.has_limits and edges == "unaligned"  # at the end of the logits' rows
+            marks = [*member.marks, *[pytest.mark.misleads_initcheck] * (by_tma or copies_part_of_a_vector)]
             yield pytest.param(*member.values, edges == "aligned", id=f"{member.id}-{edges}", marks=marks)
 
 
@@ -83,7 +87,7 @@ def test_a_blocks_passes(block):
 
 
 @pytest.mark.parametrize("k", [77, 2056, 9000], ids=["a warp for a row", "four warps", "a block"])
-@pytest.mark.parametrize("scheme", [*BEFORE_HOPPER, pytest.param("fp8_block", marks=pytest.mark.stores_by_tma)])
+@pytest.mark.parametrize("scheme", [*BEFORE_HOPPER, pytest.param("fp8_block", marks=pytest.mark.misleads_initcheck)])
 def test_quantizing_and_unpacking(scheme, k):
     packed, (x, *_) = packed_layer(scheme, 24, k, "cuda"), layer(5, 24, k, "cuda")
     avoids_tma = scheme in BEFORE_HOPPER and kernel_capability() == (9, 0)
@@ -106,10 +110,12 @@ def test_rotating_heads_and_its_gradients():
 
 
 @pytest.mark.ampere
-@pytest.mark.stores_by_tma
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_the_loss_around_pytorchs_products(reduction):
-    x, weight, target, bias = loss.head(70, 1001, 72, "cuda", torch.bfloat16, ignored=0.4)
+@pytest.mark.parametrize("words", [1000, pytest.param(1001, marks=pytest.mark.misleads_initcheck)])
+def test_the_loss_around_pytorchs_products(reduction, words):
+    x, weight, target, bias = loss.head(70, words, 73, "cuda", torch.bfloat16, ignored=0.4)
+    if words % 8 == 0:  # their gradients' operands would be aligned
+        weight, bias = weight.detach(), bias.detach()
     with wg.use_aten_products():
         ours = wg.linear_cross_entropy(x.requires_grad_(), weight, target, bias, reduction=reduction)
     theirs = loss.eager_loss(x.float(), weight.float(), target, bias.float(), reduction=reduction)
@@ -119,11 +125,10 @@ def test_the_loss_around_pytorchs_products(reduction):
 
 
 @pytest.mark.ampere
-@pytest.mark.stores_by_tma
 @pytest.mark.parametrize("width", [72, 77])
 def test_a_formula_and_its_gradients_as_passes(width):
     with wg.use_aten_products():
-        formulas.check(formulas.one_of_each, 1, formulas.operands((70,), width, 40, 1, "scrt", "cuda"), roundings=8)
+        formulas.check(formulas.one_of_each, 1, formulas.operands((70,), width, 41, 1, "scrt", "cuda"), roundings=8)
 
 
 def test_putting_columns_in_order():

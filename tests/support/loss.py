@@ -76,9 +76,17 @@ def check_loss(tensors, factor=1.0, **keywords):
     assert_as_good_as_eager(wg.linear_cross_entropy, eager_loss, tensors, factor, **keywords)
 
 
+def loss_by_wide_products(x, weight, target, bias, *, reduction):
+    """It rounds where eager does, but runs none of cuBLAS's 16-bit kernels, which compute-sanitizer cannot follow."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    logits = F.linear(x.to(wide), weight.to(wide), bias.to(wide)).to(x.dtype)
+    return F.cross_entropy(logits.to(wide), target, reduction=reduction)
+
+
 def check_kernel(index, is_aligned=True, workspace_splits=1, reduction="none"):
     """The loss and its gradients, with that kernel for the one product that it serves."""
     dtype = DTYPES[_C._kernels()[index].dtype]
     x, weight, target, bias = head(700, 1000 if is_aligned else 1001, 456, "cuda", dtype, ignored=0.4)
+    tensors = x, weight, target, bias.detach()
     with forced(index, workspace_splits=workspace_splits):
-        check_loss((x, weight, target, bias.detach()), factor=64, reduction=reduction)
+        assert_as_good_as_eager(wg.linear_cross_entropy, loss_by_wide_products, tensors, 64, reduction=reduction)

@@ -288,6 +288,9 @@ class HopperKernel {
   static WARPGEMM_DEVICE void reduce_over_cluster(Accumulator& acc, RowSums& row_sums, const Scheduler& scheduler,
                                                   char* buffer, bool has_rows, bool runs_epilogue) {
     arch::sync_threads<kConsumerWarps * kWarpSize>(kConsumersBarrier);  // no warp still multiplies the stages
+    // One barrier is enough. But after only one, racecheck now and then reports another warpgroup's earlier loads.
+    if constexpr (Mainloop::kConsumers > 1 && (kIsPacked<Element> || kIsBlockScaled<Element> || Mainloop::kSumsRows))
+      arch::sync_threads<kConsumerWarps * kWarpSize>(kConsumersBarrier);
     Delays::pause();
     if (has_rows && !runs_epilogue) {
       mainloop::ClusterReduction own(buffer);
