@@ -125,7 +125,8 @@ def add_to_cache_keys(version: str) -> None:
 
     Its keys cover this setting, which exists to give the versions of code that it cannot see.
     """
-    torch._inductor.config.unsafe_marked_cacheable_functions["warpgemm"] = f"{version} {native.SOURCE_DIGEST}"
+    config, own = torch._inductor.config, {"warpgemm": f"{version} {native.SOURCE_DIGEST}"}
+    config.unsafe_marked_cacheable_functions |= own  # torch 2.16 notices only an assignment
 
 
 def _has_entry_point() -> bool:

@@ -23,7 +23,8 @@ def has_memory_budget() -> bool:
     The budget is a share of what would be saved without it. A fused block saves half as much to begin with, so the same
     share would cost it products that the original never recomputes. Blocks then stay unfused.
     """
-    return bool(torch._functorch.config.activation_memory_budget < 1)
+    budget: float = torch._functorch.config.activation_memory_budget
+    return budget < 1
 
 
 def _as_aten(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
@@ -51,7 +52,8 @@ def _counting_as_products(policy: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _dispatch(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    policy = mode.policy_fn
+    if (policy := getattr(mode, "policy_fn", None)) is None:  # torch 2.16 does not ask again while it recomputes
+        return mode.__torch_dispatch__(op, types, args, kwargs)
     mode.policy_fn = _counting_as_products(policy)
     try:
         return mode.__torch_dispatch__(op, types, args, kwargs)
