@@ -62,12 +62,16 @@ class Sandbox:
         (made,) = (self.clone / "dist").iterdir()
         return made
 
+    def headers(self) -> Path:
+        """Their folder in the installed package."""
+        return Path(self.python("-c", "import warpgemm; print(warpgemm.include_dir())").strip())
+
     def check_installation(self) -> None:
         """It runs the demo, compiles an epilogue, and has every source file, header and piece of type information."""
         print(self.python("-m", "warpgemm", "info"), self.python("-m", "warpgemm"), sep="")
         self.python("-c", COMPILE_AN_EPILOGUE)
         self.python("-m", "pip", "check")
-        headers = Path(self.python("-c", "import warpgemm; print(warpgemm.include_dir())").strip())
+        headers = self.headers()
         for source, installed in (("warpgemm", headers.parent), ("csrc/include", headers)):
             names = run("git", "ls-files", cwd=self.clone / source).splitlines()
             if missing := [name for name in names if not (installed / name).is_file()]:
@@ -99,7 +103,8 @@ def git(sandbox: Sandbox) -> None:
     requirements = sandbox.folder / "requirements.txt"
     requirements.write_text(re.sub(r"^(torch|torchvision|setuptools)==.*", r"\1", pins, flags=re.MULTILINE), "utf-8")
     sandbox.install("-r", requirements)
-    shutil.rmtree(sandbox.clone / "warpgemm")  # so that the tests import the installed one
+    shutil.rmtree(sandbox.clone / "warpgemm")  # so that the tests import, and read, the installed one
+    (sandbox.clone / "warpgemm").symlink_to(sandbox.headers().parent)
     (sandbox.clone / "build").symlink_to(ROOT / "build")  # for the torch-free programs
     print(
         sandbox.python("-m", "pytest", "-q", "-m", "not gpu", "--numprocesses=2", "--dist=loadfile", cwd=sandbox.clone)
